@@ -14,7 +14,7 @@ from capsule_zoo.files import StrPath, user_path
 from capsule_zoo.options import option_key
 from capsule_zoo.yamlfiles import plain, read_mapping
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MODEL_SECTIONS = ("model", "frontend", "routing", "squash", "decoder", "loss")
 COMPONENT_SECTIONS = (*MODEL_SECTIONS, "refiner", "dataset")
 SECTIONS = (*COMPONENT_SECTIONS, "data", "preprocess", "augment", "train")
@@ -101,7 +101,7 @@ def saved_sections(document: Mapping[str, Any], origin: StrPath) -> Sections:
 
 def require_format(version: object, origin: StrPath) -> None:
     """Refuse a file from a release whose format this one does not know."""
-    if str(version) != str(FORMAT_VERSION):
+    if str(version) not in map(str, range(1, FORMAT_VERSION + 1)):
         raise InputError(
             f"{origin}: has format version {version}, and this capsule-zoo reads up to "
             f"{FORMAT_VERSION}. Upgrade capsule-zoo."

@@ -12,7 +12,6 @@ from capsule_zoo.files import write_text
 from capsule_zoo.maps.colours import palette
 from capsule_zoo.maps.crs import map_crs
 from capsule_zoo.maps.raster import Raster, Tiles
-from capsule_zoo.scenes.georeference import geo_module
 
 _BLOCK = 256
 _CACHE_BYTES = 64 << 20
@@ -20,7 +19,8 @@ _CACHE_BYTES = 64 << 20
 
 def write_geotiff(path: Path, raster: Raster, tiles: Tiles) -> None:
     """Write the values with their georeference, colours and names, and check them."""
-    rasterio = geo_module("rasterio", f"{path}: writing a GeoTIFF")
+    import rasterio
+
     scene, path = raster.scene, path.absolute()
     profile = {
         "height": raster.shape[0],

@@ -16,7 +16,6 @@ from capsule_zoo.maps.colours import palette
 from capsule_zoo.maps.crs import map_crs
 from capsule_zoo.maps.geotiff import replace_sidecars, write_geotiff
 from capsule_zoo.maps.raster import Raster, Tiles
-from capsule_zoo.scenes.georeference import geo_module
 from capsule_zoo.scenes.labels import find_siblings
 from capsule_zoo.scenes.limits import shape_text
 from capsule_zoo.scenes.scene import Scene
@@ -54,10 +53,8 @@ def check_map_path(
         )
     if suffix == ".png" and max(class_ids, default=0) > _LARGEST_16_BIT:
         raise InputError(f"{path}: a PNG holds ids up to 65,535 only. Write a .tif instead.")
-    if suffix in (".tif", ".tiff"):
-        geo_module("rasterio", f"{path}: writing a GeoTIFF")
-        if scene is not None and scene.crs:
-            map_crs(scene.crs, path)
+    if suffix in (".tif", ".tiff") and scene is not None and scene.crs:
+        map_crs(scene.crs, path)
     require_writable(path.parent)
     inputs = [*(user_path(name) for name in keep), *_scene_files(scene)]
     inputs += [labels for source in inputs for labels in find_siblings(source)]

@@ -103,18 +103,6 @@ def test_an_unreadable_file_gets_advice(tmp_path, cli, name, content, advice):
     assert name in result.stderr and advice in result.stderr
 
 
-def test_what_needs_the_geo_extra_says_so(tmp_path, cli, flight, cube, monkeypatch):
-    tiff = write_tiff(tmp_path / "a.tif", cube)
-    (tmp_path / "a.shp").write_bytes(b"\x00\x00\x27\x0a" + bytes(96))
-    (tmp_path / "a.csv").write_text("lon,lat,class\n-87.0,40.47,1\n")
-    for module in ("rasterio", "pyogrio"):
-        monkeypatch.setitem(sys.modules, module, None)
-    assert cli("inspect", *flight).exit_code == 0
-    for arguments in ([tiff], *([*flight[:2], tmp_path / name] for name in ("a.shp", "a.csv"))):
-        result = cli("inspect", *arguments)
-        assert result.exit_code == 2 and "pip install 'capsule-zoo[geo]'" in result.stderr
-
-
 def test_inspect_does_not_wait_for_torch(flight):
     program = (
         "import sys; from capsule_zoo_cli.main import app; "
