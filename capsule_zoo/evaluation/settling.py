@@ -10,10 +10,10 @@ from capsule_zoo.errors import InputError, notice
 from capsule_zoo.evaluation.variants import Variant
 from capsule_zoo.progress import Progress
 from capsule_zoo.runs.checkpoint import require_tensorboard
-from capsule_zoo.runs.image_task import ImageTask, images_fingerprint
+from capsule_zoo.runs.fingerprints import fingerprint, images_fingerprint
+from capsule_zoo.runs.image_task import ImageTask
 from capsule_zoo.runs.plan import plan_run, rehearse
 from capsule_zoo.runs.scene_task import SceneTask
-from capsule_zoo.runs.sources import fingerprint
 from capsule_zoo.runs.task import Task
 from capsule_zoo.scenes.splits import parse_split
 from capsule_zoo.training.devices import choose_device

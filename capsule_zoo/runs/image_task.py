@@ -17,8 +17,9 @@ from capsule_zoo.images import ImageAugmentSettings, ImageData, ImageSamples, Im
 from capsule_zoo.options import settings_from
 from capsule_zoo.progress import Progress
 from capsule_zoo.runs import folder as files
+from capsule_zoo.runs.fingerprints import fingerprint, images_fingerprint
 from capsule_zoo.runs.saved import Classifier
-from capsule_zoo.runs.sources import DataSettings, fingerprint
+from capsule_zoo.runs.sources import DataSettings
 from capsule_zoo.runs.task import Findings
 from capsule_zoo.scenes.splits import split_indices
 from capsule_zoo.training.batches import Samples
@@ -28,7 +29,6 @@ from capsule_zoo.training.step import top_classes
 from capsule_zoo.training.world import World
 
 DEFAULT_SPLIT = "random:80%"
-_FINGERPRINT_IMAGES = 256
 
 
 class ImageTask:
@@ -149,9 +149,3 @@ def require_fitting_images(classifier: Classifier, images: ImageData) -> None:
             f"{images.source}: its images are {found} (channels x height x width), and the model "
             f"takes {wanted}. Resize or convert them."
         )
-
-
-def images_fingerprint(images: ImageSet) -> str:
-    """Identify a set by its labels and some of its images."""
-    step = max(1, len(images) // _FINGERPRINT_IMAGES)
-    return fingerprint(images.labels, images.images[::step])

@@ -12,8 +12,8 @@ from torch import distributed as dist
 from capsule_zoo.errors import InputError, notice
 from capsule_zoo.progress import Progress
 from capsule_zoo.refiner import Refiner
+from capsule_zoo.runs.fingerprints import is_same_cube
 from capsule_zoo.runs.saved import Classifier
-from capsule_zoo.runs.sources import cube_fingerprint
 from capsule_zoo.scenes.inference import Tile, count_tiles, score_tiles
 from capsule_zoo.scenes.resampling import match_bands
 from capsule_zoo.scenes.scene import Scene
@@ -100,7 +100,7 @@ def refined_tiles(
         unload(scores)
     pinned = np.full((rows, cols), -1, np.int32)
     pixels = classifier.training_pixels
-    if pixels is not None and cube_fingerprint(scene) == classifier.trained_on:
+    if pixels is not None and is_same_cube(classifier.trained_on, scene):
         pinned[pixels[:, 0], pixels[:, 1]] = pixels[:, 2]
     else:
         notice("This is not the cube that was trained on, so the refiner pins no labels.")

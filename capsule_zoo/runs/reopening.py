@@ -13,10 +13,16 @@ from capsule_zoo.files import StrPath
 from capsule_zoo.images import ImageData, ImageSet
 from capsule_zoo.options import settings_from
 from capsule_zoo.runs import folder as files
+from capsule_zoo.runs.fingerprints import (
+    fingerprint,
+    images_fingerprint,
+    is_same_cube,
+    is_same_data,
+)
 from capsule_zoo.runs.flags import sections_from_flags
-from capsule_zoo.runs.image_task import images_fingerprint, require_fitting_images
+from capsule_zoo.runs.image_task import require_fitting_images
 from capsule_zoo.runs.saved import Classifier, model_file
-from capsule_zoo.runs.sources import DataSettings, cube_fingerprint, fingerprint, open_data
+from capsule_zoo.runs.sources import DataSettings, open_data
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.splits import Split, load_split, make_split, split_indices
 
@@ -64,8 +70,8 @@ def reopen(
 def was_trained_on(classifier: Classifier, data: Scene | ImageData) -> bool:
     """Whether this is the cube or set of images that the model learned from."""
     if isinstance(data, Scene):
-        return cube_fingerprint(data) == classifier.trained_on
-    return images_fingerprint(data.train) == classifier.trained_on
+        return is_same_cube(classifier.trained_on, data)
+    return is_same_data(classifier.trained_on, images_fingerprint(data.train))
 
 
 def own_split(run: StrPath, classifier: Classifier, scene: Scene) -> tuple[Split, Scene]:

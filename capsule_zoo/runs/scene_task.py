@@ -18,9 +18,10 @@ from capsule_zoo.maps import save_map_figure
 from capsule_zoo.options import settings_from
 from capsule_zoo.progress import Progress
 from capsule_zoo.runs import folder as files
+from capsule_zoo.runs.fingerprints import cube_fingerprint, fingerprint
 from capsule_zoo.runs.mapping import SceneMap, map_scene
 from capsule_zoo.runs.saved import Classifier, Sensor
-from capsule_zoo.runs.sources import DataSettings, cube_fingerprint, fingerprint
+from capsule_zoo.runs.sources import DataSettings
 from capsule_zoo.runs.task import Findings
 from capsule_zoo.scenes.augment import AugmentSettings
 from capsule_zoo.scenes.band_estimation import band_covariance

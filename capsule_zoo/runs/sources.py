@@ -1,13 +1,7 @@
 """From ``--data`` to a scene or a set of images."""
 
-import hashlib
-import math
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from capsule_zoo import registry
 from capsule_zoo.components import Component, resolve
@@ -18,9 +12,6 @@ from capsule_zoo.images import ImageData, is_image_source, open_images
 from capsule_zoo.scenes.opening import dataset_name, open_scene
 from capsule_zoo.scenes.read_options import ReadOptions
 from capsule_zoo.scenes.scene import Scene
-
-_FINGERPRINT_ROWS = 16
-_FINGERPRINT_WHOLE = 1 << 23
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,24 +100,6 @@ def open_data(
         bands=bands,
     )
     return scene, dataset
-
-
-def cube_fingerprint(scene: Scene) -> str:
-    """Identify a cube by its values, in any format or type; a large one by some of its rows."""
-    rows = np.unique(np.linspace(0, scene.shape[0] - 1, _FINGERPRINT_ROWS).astype(int))
-    is_small = math.prod(scene.shape) <= _FINGERPRINT_WHOLE
-    strips = [slice(None)] if is_small else [slice(row, row + 1) for row in rows]
-    with np.errstate(over="ignore"):
-        lines = [scene.read(strip).astype(np.float32) for strip in strips]
-    return fingerprint(np.array(scene.shape), *map(np.nan_to_num, lines))
-
-
-def fingerprint(*arrays: NDArray[Any]) -> str:
-    """Return a digest of the arrays' values."""
-    digest = hashlib.sha256()
-    for array in arrays:
-        digest.update(np.ascontiguousarray(array).tobytes())
-    return digest.hexdigest()
 
 
 def _absolute(path: str | None) -> str | None:
