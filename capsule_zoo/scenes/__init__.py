@@ -3,13 +3,13 @@
 from capsule_zoo.scenes.arrays import FileArray, RawArray, rearranged
 from capsule_zoo.scenes.bands import to_nanometres
 from capsule_zoo.scenes.georeference import crs_from_epsg
-from capsule_zoo.scenes.inspection import convert_scene, inspect_scene
+from capsule_zoo.scenes.inspection import inspect_scene
 from capsule_zoo.scenes.labels import read_label_map
 from capsule_zoo.scenes.limits import require_memory
 from capsule_zoo.scenes.opening import open_scene
 from capsule_zoo.scenes.read_options import ReadOptions
 from capsule_zoo.scenes.reader import Reader, Variable
-from capsule_zoo.scenes.saving import save_scene
+from capsule_zoo.scenes.saving import convert_scene, save_scene
 from capsule_zoo.scenes.scene import Array, Scene
 from capsule_zoo.scenes.text import decode_text
 

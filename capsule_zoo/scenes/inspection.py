@@ -1,4 +1,4 @@
-"""What ``inspect`` and ``convert`` do."""
+"""What ``inspect`` does."""
 
 import math
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from capsule_zoo.errors import InputError
-from capsule_zoo.files import StrPath, require_writable, user_path
+from capsule_zoo.files import StrPath, user_path
 from capsule_zoo.scenes.bands import band_ranges
 from capsule_zoo.scenes.label_classes import LabelMap
 from capsule_zoo.scenes.label_rasters import looks_like_classes, raster_labels
@@ -15,8 +15,6 @@ from capsule_zoo.scenes.labels import LabelSource
 from capsule_zoo.scenes.opening import Opened, open_and_explain
 from capsule_zoo.scenes.read_options import ReadOptions
 from capsule_zoo.scenes.reader import Variable
-from capsule_zoo.scenes.saving import save_scene
-from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.variables import NoCubeError
 
 
@@ -56,25 +54,6 @@ def inspect_scene(
         "labels": labels and _classes(labels, opened.labels_source),
         "as_labels": _as_labels(opened),
     }
-
-
-def convert_scene(
-    source: StrPath,
-    destination: StrPath,
-    options: ReadOptions | None = None,
-    *,
-    data_dir: StrPath | None = None,
-) -> Scene:
-    """Write any readable scene, with its labels, in the scene layout, and return it."""
-    destination = user_path(destination)
-    require_writable(destination.parent)
-    opened = open_and_explain(source, options, data_dir)
-    for given in (source, opened.labels_source):
-        path = user_path(given or "")
-        if path.is_file() and destination.exists() and destination.samefile(path):
-            raise InputError(f"{destination}: that is the file being read. Choose another name.")
-    save_scene(opened.scene, destination)
-    return opened.scene
 
 
 def _listed(values: Any) -> Any:

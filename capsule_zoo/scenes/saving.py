@@ -6,11 +6,32 @@ from typing import Any
 import numpy as np
 
 from capsule_zoo.errors import InputError
-from capsule_zoo.files import StrPath, atomic_path, user_path
+from capsule_zoo.files import StrPath, atomic_path, require_writable, user_path
 from capsule_zoo.scenes.axes import USUAL
+from capsule_zoo.scenes.opening import open_and_explain
+from capsule_zoo.scenes.read_options import ReadOptions
 from capsule_zoo.scenes.scene import Scene
 
 SUFFIXES = (".h5", ".hdf5")
+
+
+def convert_scene(
+    source: StrPath,
+    destination: StrPath,
+    options: ReadOptions | None = None,
+    *,
+    data_dir: StrPath | None = None,
+) -> Scene:
+    """Write any readable scene, with its labels, in the scene layout, and return it."""
+    destination = user_path(destination)
+    require_writable(destination.parent)
+    opened = open_and_explain(source, options, data_dir)
+    for given in (source, opened.labels_source):
+        path = user_path(given or "")
+        if path.is_file() and destination.exists() and destination.samefile(path):
+            raise InputError(f"{destination}: that is the file being read. Choose another name.")
+    save_scene(opened.scene, destination)
+    return opened.scene
 
 
 def save_scene(scene: Scene, path: StrPath) -> Path:
