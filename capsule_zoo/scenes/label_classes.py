@@ -27,10 +27,14 @@ _UNLABELLED = {"unlabelled", "unlabeled", "unclassified"}
 
 @dataclass(frozen=True, eq=False)
 class LabelMap:
-    """Class ids on a grid, with 0 for unlabelled, and the names that are known."""
+    """Class ids on a grid, with 0 for unlabelled, and the names that are known.
+
+    ``ids_from_names`` is true if the file has only names or colours, so the ids are not its own.
+    """
 
     ids: Ids
     names: dict[int, str] = field(default_factory=dict)
+    ids_from_names: bool = False
 
 
 def plain(name: str) -> str:
