@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from capsule_zoo.contracts import InputShape
 from capsule_zoo.errors import InputError, notice
+from capsule_zoo.scenes.outliers import WILD_SPANS
 
 _MOST_COLOURS = 4
 _SMALLEST_FLAT_IMAGE = 5
@@ -30,6 +31,15 @@ def as_pixels(X: ArrayLike, grid: tuple[int, ...] | None = None) -> NDArray[np.i
             f"{grid[1]} columns. Give the row first, and count from 0."
         )
     return pixels.astype(np.int64)
+
+
+def _usual_range(X: NDArray[Any]) -> tuple[float, float]:
+    """Return the least and the greatest value of the images that hold no wild one."""
+    flat = X.reshape(len(X), -1)
+    lows, highs = flat.min(axis=1).astype(float), flat.max(axis=1).astype(float)
+    low, high = np.quantile(lows, 0.1, method="higher"), np.quantile(highs, 0.9, method="lower")
+    room = WILD_SPANS * (high - low) if high > low else np.inf
+    return float(lows[lows >= low - room].min()), float(highs[highs <= high + room].max())
 
 
 @dataclass(frozen=True)
@@ -65,7 +75,7 @@ class ImageLayout:
             shape = (given[2], *given[:2]) if channels_last else (1, *given)[-3:]
         else:
             raise InputError(f"X has shape {X.shape}. Give (n, channels, height, width) images.")
-        low, high = float(X.min()), float(X.max())
+        low, high = _usual_range(X)
         if low >= 0 and high <= 1:
             low, high = 0.0, 1.0
         channels, height, width = shape
@@ -78,6 +88,7 @@ class ImageLayout:
             raise InputError(f"X's samples are {X.shape[1:]}, but {self.given} were fitted.")
         values = np.moveaxis(X, -1, 1) if self.channels_last else X
         scaled = (values.reshape(-1, *self.shape).astype(np.float32) - self.low) / self.span
+        scaled = scaled.clip(-1, 2)
         if self.size == self.shape[1:]:
             return scaled
         return F.interpolate(torch.from_numpy(scaled), self.size, mode="bilinear").numpy()

@@ -8,8 +8,18 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.spatial import KDTree
 from sklearn.model_selection import BaseCrossValidator, GroupKFold
 
+from capsule_zoo.components import resolve
 from capsule_zoo.errors import InputError
 from capsule_zoo.estimator.inputs import as_pixels
+from capsule_zoo.options import settings_from
+from capsule_zoo.runs.plan import DEFAULT_MODELS
+from capsule_zoo.scenes.preprocessing import Preprocessor, PreprocessSettings
+
+
+def _default_reach() -> int:
+    model = resolve("model", DEFAULT_MODELS[True]).cls
+    settings = settings_from(PreprocessSettings, "preprocess", model.preprocessing)
+    return settings.window // 2 + Preprocessor(1, settings).margin
 
 
 class SpatialBlockSplit(BaseCrossValidator):
@@ -22,12 +32,19 @@ class SpatialBlockSplit(BaseCrossValidator):
         n_splits: The number of folds.
         block_size: The side of a block, in pixels.
         buffer: Training pixels this close to a test pixel, along rows and columns, are left out.
+            None takes how far the default model reads around a pixel.
         random_state: Seeds the dealing of blocks to folds.
     """
 
     def __init__(
-        self, n_splits: int = 5, *, block_size: int = 24, buffer: int = 4, random_state: int = 0
+        self,
+        n_splits: int = 5,
+        *,
+        block_size: int = 24,
+        buffer: int | None = None,
+        random_state: int = 0,
     ) -> None:
+        buffer = _default_reach() if buffer is None else buffer
         if n_splits < 2 or block_size < 1 or buffer < 0:
             raise InputError(
                 "SpatialBlockSplit needs n_splits of at least 2, block_size of at least 1 and "

@@ -1,6 +1,6 @@
 """What simple classifiers score on a split: position alone, and two support vector machines."""
 
-import itertools
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,9 @@ from scipy import ndimage, sparse
 
 from capsule_zoo.errors import notice
 from capsule_zoo.evaluation.metrics import Score, score
+from capsule_zoo.scenes.outliers import Fences, fit_fences
 from capsule_zoo.scenes.scene import Scene
+from capsule_zoo.scenes.spectra import draw_sample
 from capsule_zoo.scenes.splits_random import Mask, draw_share
 from capsule_zoo.scenes.windows import bounding_block, read_around
 
@@ -20,6 +22,7 @@ MAX_TRAIN = 6_000
 MAX_TEST = 20_000
 _STRIP_BYTES = 32 << 20
 _CHUNK = 1024
+_WILD_WEIGHT = np.float32(1e-9)
 
 Spectra = NDArray[np.float32]
 
@@ -48,19 +51,20 @@ def svm_baselines(
         )
     trains = fitted[fitted | asked]
     scores = {}
-    for name, spectra in zip(
-        ("svm", "smoothed_svm"), read_spectra(scene, fitted | asked), strict=True
-    ):
+    fences = draw_sample(replace(scene, labels=labels), known, False, seed % 2**64).fences
+    both = read_spectra(scene, fitted | asked, fences)
+    for name, spectra in zip(("svm", "smoothed_svm"), both, strict=True):
         predicted = classify(spectra[trains], labels[fitted], spectra[~trains])
         scores[name] = score(labels[asked], predicted, scene.class_names)
         scores[name] |= {"training_samples": int(fitted.sum()), "subsampled": subsampled}
     return scores
 
 
-def read_spectra(scene: Scene, wanted: Mask) -> tuple[Spectra, Spectra]:
+def read_spectra(scene: Scene, wanted: Mask, fences: Fences) -> tuple[Spectra, Spectra]:
     """Return the good bands of some pixels that have data, as stored and smoothed by a Gaussian.
 
-    The scene is read a strip at a time, and only the wanted pixels are smoothed.
+    The scene is read a strip at a time, and only the wanted pixels are smoothed. A wild pixel
+    counts only where it has no other kind of neighbour.
     """
     down, across = np.mgrid[-REACH : REACH + 1, -REACH : REACH + 1].reshape(2, -1)
     kernel = np.exp(-(down**2 + across**2) / (2 * SIGMA**2)).astype(np.float32)
@@ -71,19 +75,21 @@ def read_spectra(scene: Scene, wanted: Mask) -> tuple[Spectra, Spectra]:
             continue
         values = read_around(scene, block, REACH)
         width = values.shape[1]
-        values = values.reshape(-1, scene.shape[2])
-        present = np.isfinite(values[:, bands.argmax()])
+        values = values.reshape(-1, scene.shape[2])[:, bands]
+        present = np.isfinite(values[:, 0])
         values[~present] = 0
+        trust = present * np.where(fences.contain(values), np.float32(1), _WILD_WEIGHT)
+        np.clip(values, fences.low, fences.high, out=values)
         centres = (np.argwhere(wanted[block]) + REACH) @ (width, 1)
         for start in range(0, len(centres), _CHUNK):
             chunk = centres[start : start + _CHUNK]
             around = chunk[:, None] + down * width + across
-            weights = kernel * present[around]
+            weights = kernel * trust[around]
             weights /= weights.sum(axis=1, keepdims=True)
             layout = weights.ravel(), around.ravel(), np.arange(len(chunk) + 1) * len(kernel)
             averaging = sparse.csr_array(layout, shape=(len(chunk), len(values)))
-            smoothed.append((averaging @ values)[:, bands])
-            plain.append(values[chunk][:, bands])
+            smoothed.append(averaging @ values)
+            plain.append(values[chunk])
     return np.concatenate(plain), np.concatenate(smoothed)
 
 
@@ -91,7 +97,9 @@ def classify(train: Spectra, labels: NDArray[Any], test: Spectra) -> NDArray[Any
     """Fit an RBF SVM on standardised bands and return its classes for ``test``."""
     from sklearn.svm import SVC
 
-    mean, spread = train.mean(axis=0, dtype=np.float64), train.std(axis=0, dtype=np.float64)
+    tame = fit_fences(train, labels).contain(train)
+    usual = train[tame] if tame.any() else train
+    mean, spread = usual.mean(axis=0, dtype=np.float64), usual.std(axis=0, dtype=np.float64)
     # Smoothing leaves rounding noise in a constant band, which standardising would blow up.
     varies = spread > 1e-6 * np.abs(mean)
     ids, sizes = np.unique(labels, return_counts=True)
@@ -110,17 +118,24 @@ def _vote(machine: Any, spectra: NDArray[Any]) -> NDArray[Any]:
     """Do what ``machine.predict`` does, but with the kernel as one matrix product."""
     from sklearn.metrics.pairwise import rbf_kernel
 
-    kernel = rbf_kernel(spectra, machine.support_vectors_, gamma=machine.gamma)
+    kernel = rbf_kernel(machine.support_vectors_, spectra, gamma=machine.gamma)
     count = len(machine.classes_)
-    bounds = itertools.pairwise([0, *np.cumsum(machine.n_support_)])
-    # sums[i][k] is what class i's support vectors add against the k-th of the other classes.
-    sums = [machine.dual_coef_[:, start:stop] @ kernel[:, start:stop].T for start, stop in bounds]
+    starts = np.concatenate([[0], np.cumsum(machine.n_support_)])
+    owners = np.repeat(np.arange(count), machine.n_support_)
+    intercepts = np.split(machine.intercept_, np.cumsum(np.arange(count - 1, 1, -1)))
     votes = np.zeros((count, len(spectra)), np.int32)
-    pairs = itertools.combinations(range(count), 2)
-    for (first, second), intercept in zip(pairs, machine.intercept_, strict=True):
-        margin = sums[first][second - 1] + sums[second][first] + intercept
+    # Each class meets all later ones at once, so memory is linear in the classes.
+    for first, intercept in enumerate(intercepts):
+        own, later = (
+            slice(starts[first], starts[first + 1]),
+            np.arange(starts[first + 1], starts[-1]),
+        )
+        layout = machine.dual_coef_[first, later], (owners[later] - first - 1, later)
+        against = sparse.csr_array(layout, shape=(len(intercept), len(kernel)))
+        margins = machine.dual_coef_[first:, own] @ kernel[own] + against @ kernel
+        margins += intercept[:, None]
         # scikit-learn reverses the sign when there are only two classes.
-        first_wins = margin < 0 if count == 2 else margin > 0
-        votes[first] += first_wins
-        votes[second] += ~first_wins
+        first_wins = margins < 0 if count == 2 else margins > 0
+        votes[first] += first_wins.sum(axis=0, dtype=np.int32)
+        votes[first + 1 :] += ~first_wins
     return np.asarray(machine.classes_[votes.argmax(axis=0)])

@@ -33,7 +33,7 @@ class SceneMap:
     refined: NDArray[np.int32] | None = None
 
 
-def as_trained(classifier: Classifier, scene: Scene) -> Scene:
+def as_trained(classifier: Classifier, scene: Scene, *, familiar_only: bool = False) -> Scene:
     """Return the scene with the bands and the scale of stored values that the model knows."""
     sensor = classifier.sensor
     if sensor is None or classifier.preprocessor is None:

@@ -3,6 +3,7 @@
 import math
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +19,8 @@ REDUCTIONS = ("pca", "mnf", "none")
 EDGE_COMPONENTS = 10
 # Detail is noisier than the fully smoothed components, and would drown them at full size.
 DETAIL_SCALE = 0.5
+# A small sample understates how far ordinary pixels reach, in standard deviations.
+LEAST_LONGEST = 4.0
 FLOAT32_EXTREME = float(np.finfo(np.float32).max) * (1 - 1e-3)
 
 
@@ -85,6 +88,7 @@ class Preprocessor(nn.Module):
     mean: Tensor
     projection: Tensor
     edge_gain: Tensor
+    longest: Tensor
     nodata: Tensor
 
     def __init__(self, bands: int, settings: PreprocessSettings) -> None:
@@ -100,11 +104,13 @@ class Preprocessor(nn.Module):
         self.register_buffer("mean", torch.zeros(bands))
         self.register_buffer("projection", torch.eye(bands, self.features))
         self.register_buffer("edge_gain", torch.ones(guides))
+        # The length to which a pixel's components are cut back.
+        self.register_buffer("longest", torch.tensor(math.inf))
         # The closed range of values that mean no data; empty until fitted.
         self.register_buffer("nodata", torch.tensor([1.0, -1.0]))
 
     def fit(self, scene: Scene, train_mask: NDArray[np.bool_], seed: int = 0) -> "Preprocessor":
-        """Fit to a sample of ``scene``. Bad and constant bands and no-data pixels stay out."""
+        """Fit to a sample of ``scene``. Bad and constant bands, gaps and wild pixels stay out."""
         settings = self.settings
         sample = spectra.draw_sample(scene, train_mask, settings.inductive, seed)
         used = scene.usable_bands & (sample.spectra != sample.spectra[0]).any(axis=0)
@@ -127,12 +133,15 @@ class Preprocessor(nn.Module):
         axes = axes[:, : self.components]
         axes = np.pad(axes, ((0, 0), (0, self.components - axes.shape[1])))
         axes = np.hstack([axes, DETAIL_SCALE * axes[:, : self.features - self.components]])
-        gain = spectra.edge_gain(standard @ axes[:, : len(self.edge_gain)], sample)
+        components = standard @ axes[:, : self.components]
+        gain = spectra.edge_gain(components[:, : len(self.edge_gain)], sample)
+        longest = np.linalg.norm(components, axis=1).max()
 
         self.used.copy_(torch.from_numpy(used))
         self.mean.zero_()[self.used] = self.mean.new_tensor(mean)
         self.projection.zero_()[self.used] = self.mean.new_tensor(axes / spread[:, None])
         self.edge_gain.copy_(torch.from_numpy(gain / settings.edge_scale))
+        self.longest.fill_(max(longest, LEAST_LONGEST * math.sqrt(self.components)))
         self.nodata.copy_(torch.tensor(_nodata_range(scene.nodata)))
         return self
 
@@ -174,6 +183,9 @@ class Preprocessor(nn.Module):
     def smoothed(self, features: Tensor, has_data: Tensor) -> Tensor:
         """Finish ``forward`` from what ``project`` gives for (batch, H, W, bands)."""
         present = has_data.to(features.dtype)
+        # A wild pixel keeps its direction, but weighs no more than the oddest one of the fit.
+        length = torch.linalg.vector_norm(features[..., : self.components], dim=-1, keepdim=True)
+        features = features / (length / self.longest).clamp(min=1)
         detail = None
         for step in self.settings.smoothing:
             features = smooth(features, present, self.edge_gain, step)
@@ -185,6 +197,10 @@ class Preprocessor(nn.Module):
         if detail is not None:
             features = torch.cat([features, detail], dim=-1)
         return (features * present).permute(0, 3, 1, 2)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        state.setdefault(f"{prefix}longest", torch.tensor(math.inf))  # Format 1 has none.
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def extra_repr(self) -> str:
         return f"{self.bands} bands to {self.features} features, margin={self.margin}"

@@ -11,7 +11,7 @@ from capsule_zoo.errors import InputError, notice
 from capsule_zoo.scenes.band_estimation import Spectra, estimator, interpolation
 from capsule_zoo.scenes.bands import band_ranges
 from capsule_zoo.scenes.scene import Scene
-from capsule_zoo.scenes.spectra import Matrix, draw_sample
+from capsule_zoo.scenes.spectra import Matrix, sample_scene
 
 # In units of the run's usual band spacing: centres this near are the same band, and a band is
 # estimated only from one that is at most this far away.
@@ -243,7 +243,7 @@ class _Match:
 
 def _mean_spectrum(scene: Scene) -> NDArray[np.float64] | None:
     try:
-        sample = draw_sample(scene, np.zeros(scene.shape[:2], bool), False, 0)
+        sample = sample_scene(scene)
     except InputError:
         return None  # A scene without data gets an empty map; a damaged one fails when read.
     spectra = np.where(scene.usable_bands, sample.spectra, 0)

@@ -1,4 +1,4 @@
-"""Sample a scene's spectra and fit a linear reduction to them, without reading a label."""
+"""Sample a scene's spectra and fit a linear reduction to them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capsule_zoo.errors import InputError
+from capsule_zoo.scenes.outliers import Fences, fit_fences
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.windows import blocks, bounding_block, read_values
 
@@ -22,12 +23,21 @@ Matrix = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Sample:
-    """Spectra, (pixels, bands), and the indices of pairs that are neighbours, (pairs, 2)."""
+    """Some of a scene's pixels, none of them wild.
+
+    Attributes:
+        spectra: (pixels, bands).
+        places: (pixels, 2): the row and column of each.
+        pairs: (pairs, 2): the indices of those that are neighbours.
+        fences: Of the good bands: what told the wild pixels from these.
+    """
 
     spectra: NDArray[np.float32]
+    places: NDArray[np.intp]
     pairs: NDArray[np.intp]
+    fences: Fences
 
-    def differences(self, values: Matrix) -> Matrix:
+    def differences(self, values: NDArray[Any]) -> Matrix:
         """Return the change in per-pixel ``values`` across each pair of neighbours."""
         return np.asarray(values[self.pairs[:, 0]] - values[self.pairs[:, 1]])
 
@@ -36,7 +46,8 @@ def draw_sample(scene: Scene, train_mask: NDArray[np.bool_], inductive: bool, se
     """Read random blocks until there are ``SAMPLE_PIXELS`` spectra, or the scene is used up.
 
     Every other block holds training pixels, so that a small labelled area of a large scene is
-    well represented. With ``inductive`` only training pixels are kept.
+    well represented. With ``inductive`` only training pixels are kept. Their labels serve only to
+    keep a rare class from being taken for wild pixels.
     """
     rng = np.random.default_rng(seed)
     grid = list(blocks(*scene.shape[:2], SAMPLE_SIDE))
@@ -64,8 +75,21 @@ def draw_sample(scene: Scene, train_mask: NDArray[np.bool_], inductive: bool, se
             f"{scene.source}: no {which} has data in every good band. Check the no-data value, "
             "and leave out empty bands with --drop-bands."
         )
-    found, pairs = np.concatenate(spectra), _neighbours(np.concatenate(places), inductive)
-    return Sample(found, pairs[~_is_fill(found[:, scene.usable_bands])[pairs].any(axis=1)])
+    found, where = np.concatenate(spectra), np.concatenate(places)
+    good, pixels = found[:, scene.usable_bands], tuple(where.T)
+    labels = np.zeros(count) if scene.labels is None else scene.labels[pixels] * train_mask[pixels]
+    fences = fit_fences(good, labels)
+    tame = fences.contain(good)
+    if 2 * tame.sum() < count:  # What most pixels show is no outlier.
+        tame[:] = True
+    pairs = _neighbours(where[tame], inductive)
+    pairs = pairs[~_is_fill(good[tame])[pairs].any(axis=1)]
+    return Sample(found[tame], where[tame], pairs, fences)
+
+
+def sample_scene(scene: Scene) -> Sample:
+    """Return ``draw_sample`` of a scene that has no training pixels."""
+    return draw_sample(scene, np.zeros(scene.shape[:2], bool), False, 0)
 
 
 def _is_fill(spectra: NDArray[np.float32]) -> NDArray[np.bool_]:

@@ -12,6 +12,7 @@ from sklearn.svm import SVC
 from capsule_zoo.evaluation import baselines
 from capsule_zoo.evaluation.audit import audit
 from capsule_zoo.scenes import open_scene
+from capsule_zoo.scenes.outliers import Fences
 from capsule_zoo.scenes.splits import make_split
 from support.scenes import make_scene
 
@@ -54,7 +55,7 @@ def test_smoothing_is_a_gaussian_over_the_pixels_that_have_data(monkeypatch):
     wanted[8:-8, 8:-8] = present[8:-8, 8:-8, 0]
     values = scene.cube[..., 1:].astype(float)
     total, weight = (ndimage.gaussian_filter(x, (2, 2, 0)) for x in (values, present * 1.0))
-    plain, smoothed = baselines.read_spectra(scene, wanted)
+    plain, smoothed = baselines.read_spectra(scene, wanted, Fences(-np.inf, np.inf))
     np.testing.assert_array_equal(plain, values[wanted])
     np.testing.assert_allclose(smoothed, (total / weight)[wanted], rtol=1e-5)
 

@@ -1,24 +1,16 @@
 """How far apart two spectra are, on a scale that a scene sets for itself."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from capsule_zoo.scenes import Scene
+from capsule_zoo.scenes.spectra import Matrix, sample_scene, smoothest_axes
 
-SAMPLE_SIDE = 40
-SAMPLE_PIXELS = 40_000
-# Directions with less of the variance than this hold only rounding.
-VARIANCE_FLOOR = 1e-9
-# Noise can be told from signal in one direction for about this many spectra.
-SPECTRA_PER_DIRECTION = 10
 # Resampling repeats pixels, and a repeat says nothing of the noise. But if fewer than this share
 # of neighbours differ, the cube has no noise, and every difference is an edge.
 NOISY_SHARE = 0.2
-
-Matrix = NDArray[np.float64]
 
 
 def neighbours(valid: NDArray[np.bool_]) -> NDArray[np.intp]:
@@ -47,45 +39,25 @@ class EdgeMetric:
         cls, scene: Scene, scores: NDArray[np.float32], valid: NDArray[np.bool_], components: int
     ) -> "EdgeMetric":
         """Fit to a sample of the scene, which must have a valid pixel."""
-        spectra, pairs = _sample(scene, scores, valid)
+        sample = sample_scene(scene)
+        spectra = sample.spectra[:, scene.usable_bands].astype(np.float64)
         mean = spectra.mean(axis=0)
         spread = np.where(np.ptp(spectra, axis=0) > 0, spectra.std(axis=0), np.inf)
-        spectra -= mean
-        spectra /= spread
-        variances, axes = np.linalg.eigh(spectra.T @ spectra / len(spectra))
-        keep = np.flatnonzero(variances > VARIANCE_FLOOR * variances[-1])[::-1]
-        keep = keep[: max(components, len(spectra) // SPECTRA_PER_DIRECTION)]
-        axes = axes[:, keep] / np.sqrt(variances[keep])
-        white = (spectra @ axes).astype(np.float32)
-        steps = white[pairs[0]] - white[pairs[1]]
-        differ = (spectra[pairs[0]] != spectra[pairs[1]]).any(axis=1)
-        steps = steps[differ] if differ.sum() > NOISY_SHARE * len(differ) else steps
-        noise, turn = np.linalg.eigh((steps.T @ steps).astype(np.float64) / max(len(steps), 1))
-        turn = turn[:, :components] / np.sqrt(np.maximum(noise[:components], 1e-4))
-        typical = np.median(np.linalg.norm(steps @ turn, axis=1)) if len(steps) else 0
-        return cls(scene, mean, axes @ turn / (spread[:, None] * max(float(typical), 1e-6)))
+        standard = (spectra - mean) / spread
+        pixels = tuple(sample.places.T)
+        best = np.where(valid[pixels], scores[pixels].argmax(axis=1), np.nan)
+        sample = replace(sample, pairs=sample.pairs[sample.differences(best) == 0])
+        differ = sample.differences(sample.spectra[:, scene.usable_bands]).any(axis=1)
+        if differ.sum() > NOISY_SHARE * len(differ):
+            sample = replace(sample, pairs=sample.pairs[differ])
+        axes = smoothest_axes(standard, sample, components)[:, :components]
+        steps = sample.differences(standard @ axes)
+        noise = np.sqrt(np.maximum((steps**2).sum(axis=0) / max(len(steps), 1), 1e-4))
+        typical = np.median(np.linalg.norm(steps / noise, axis=1)) if len(steps) else 0
+        return cls(scene, mean, axes / noise / (spread[:, None] * max(float(typical), 1e-6)))
 
     def features(self, window: tuple[slice, slice], valid: NDArray[np.bool_]) -> Matrix:
         """Return the (pixels, components) image of a window's ``valid`` pixels."""
         good = self.scene.usable_bands
         lines = zip(self.scene.read(*window), valid, strict=True)
         return np.vstack([(line[has][:, good] - self.mean) @ self.axes for line, has in lines])
-
-
-def _sample(
-    scene: Scene, scores: NDArray[np.float32], valid: NDArray[np.bool_]
-) -> tuple[Matrix, NDArray[Any]]:
-    """Return spectra from random squares of the scene, and the neighbours that share a class."""
-    tops, lefts = (range(0, length, SAMPLE_SIDE) for length in valid.shape)
-    spectra, pairs, count = [], [], 0
-    for index in np.random.default_rng(0).permutation(len(tops) * len(lefts)):
-        top, left = tops[index // len(lefts)], lefts[index % len(lefts)]
-        window = slice(top, top + SAMPLE_SIDE), slice(left, left + SAMPLE_SIDE)
-        if valid[window].any():
-            spectra.append(scene.read(*window)[valid[window]][:, scene.usable_bands])
-            best, found = scores[window][valid[window]].argmax(axis=1), neighbours(valid[window])
-            pairs.append(count + found[:, best[found[0]] == best[found[1]]])
-            count += len(spectra[-1])
-        if count >= SAMPLE_PIXELS:
-            break
-    return np.concatenate(spectra, dtype=np.float64), np.hstack(pairs)
