@@ -1,110 +1,97 @@
 """Labels from polygons and points on a map."""
 
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from capsule_zoo.errors import InputError, notice
-from capsule_zoo.scenes.georeference import (
-    LONGITUDE_LATITUDE,
-    could_be_degrees,
-    inside,
-    to_pixels,
-)
-from capsule_zoo.scenes.label_classes import Canvas, LabelMap, classes_of_records
-from capsule_zoo.scenes.label_tables import paint_points
-from capsule_zoo.scenes.limits import require_memory
+from capsule_zoo.scenes.georeference import LONGITUDE_LATITUDE, Points, could_be_degrees, to_pixels
+from capsule_zoo.scenes.label_classes import LabelMap, settle_claims
+from capsule_zoo.scenes.label_columns import read_classes
 from capsule_zoo.scenes.read_options import ReadOptions
 from capsule_zoo.scenes.scene import Scene
-from capsule_zoo.scenes.variables import file_head
-from capsule_zoo.scenes.vectors import Ring, read_features
+from capsule_zoo.scenes.vectors import read_layer
 
-_FAR = 1e12
+# In pixels. It gives a centre on a shared edge to one side, so that neighbours never dispute it.
+_NUDGE = 1e-7
 
 
 def read_vectors(path: Path, scene: Scene, options: ReadOptions) -> LabelMap:
     """Label each pixel whose centre is inside a polygon, or that lies under a point."""
-    layer, slash, key = (options.labels_key or "").rpartition("/")
-    features, crs = read_features(path, file_head(path), layer if slash else None)
-    keys = dict.fromkeys(name for feature in features for name in feature.properties)
-    require_memory(path, len(keys) * len(features) * 8)
-    columns = {name: [feature.properties.get(name, "") for feature in features] for name in keys}
-    key = options.labels_key if options.labels_key in columns else key
-    ids, names = classes_of_records(path, columns, key or None, scene.class_names)
-    rings = [ring for f in features for part in (f.points, *f.polygons) for ring in part]
-    if not rings:
-        raise InputError(f"{path}: its features have no shapes. Export it again with geometry.")
-    pixels = _as_pixels(path, np.concatenate(rings), options.labels_crs or crs, scene)
-    placed = iter(np.split(pixels, np.cumsum([len(ring) for ring in rings])))
+    from rasterio.features import rasterize
 
-    canvas, points, point_ids, missed = Canvas(scene), [], [], []
-    for number, (feature, class_id) in enumerate(zip(features, ids, strict=True), 1):
-        for ring in feature.points:
-            points.append(next(placed))
-            point_ids += [class_id] * len(ring)
-        covered = 0
-        for polygon in feature.polygons:
-            rows, cols = covered_pixels([next(placed) for _ in polygon], scene.shape[:2])
-            covered += len(rows)
-            if class_id:
-                canvas.paint(rows, cols, int(class_id))
-        if not covered and not feature.points:
-            missed.append(str(number))
-    if missed:
+    layer = read_layer(path, options.labels_key or "")
+    key = (options.labels_key or "").removeprefix(f"{layer.name}/")
+    classes = read_classes(path, layer.attributes, key or None, scene.class_names)
+    labelled = np.flatnonzero(classes.ids)
+    shapes = [
+        (part, int(index) + 1)
+        for index in labelled[np.argsort(classes.ids[labelled])]
+        for part in _list_parts(path, layer.geometries[index], index + 1)
+    ]
+    vertices = [
+        (v, part["type"]) for part, _ in shapes for v in _list_vertices(part["coordinates"])
+    ]
+    if not vertices:
+        raise InputError(f"{path}: no feature has both a shape and a class. Export it again.")
+    points = np.array([vertex for vertex, _ in vertices], np.float64)
+    pixels = _place_vertices(path, points, options.labels_crs or layer.crs, scene)
+    for (vertex, kind), pixel in zip(vertices, pixels.tolist(), strict=True):
+        vertex[:] = pixel if kind.endswith("Point") else [at - _NUDGE for at in pixel]
+    shapes = [shape for shape in shapes if _is_near(shape[0])]
+    # The last shape wins, so the two orders give each pixel its highest and its lowest class.
+    highest = rasterize(shapes, scene.shape[:2], dtype="int32")
+    lowest = rasterize(shapes[::-1], scene.shape[:2], dtype="int32")
+    missed = np.setdiff1d(labelled + 1, np.union1d(highest, lowest))
+    if len(missed):
         notice(
-            f"{path}: {len(missed)} of its {len(features)} features cover no pixel's centre: "
-            f"number {', '.join(missed[:10])}{', ...' * (len(missed) > 10)}."
+            f"{path}: {len(missed)} of its {len(classes.ids)} features label no pixel: "
+            f"number {', '.join(map(str, missed[:10]))}{', ...' * (len(missed) > 10)}."
         )
-    if points:
-        paint_points(path, canvas, np.concatenate(points), np.array(point_ids, np.int32), scene)
-    return canvas.finish(path, names)
+    ids = np.insert(classes.ids, 0, 0)
+    return settle_claims(path, classes, ids[lowest], ids[highest])
 
 
-def _as_pixels(path: Path, points: Ring, crs: str | None, scene: Scene) -> Ring:
-    if crs is not None:
-        return to_pixels(points, None if crs.lower() == "scene" else crs, scene, path)
-    if scene.transform is None:
-        # A GIS shows a raster with no georeference below the x axis.
-        pixels = points * (1, -1) if points[:, 1].mean() < 0 else points
-        if inside(pixels, scene).any() and np.ptp(pixels, axis=0).max() >= 1:
-            notice(f"{path}: {scene.source} is not on a map, so x, y are read as column, row.")
-            return pixels
-    elif could_be_degrees(points) and scene.crs is not None:
-        return to_pixels(points, LONGITUDE_LATITUDE, scene, path)
+def _list_parts(path: Path, geometry: Any, number: int) -> Iterator[Any]:
+    if geometry is None:
+        return
+    if geometry["type"] == "GeometryCollection":
+        for part in geometry["geometries"]:
+            yield from _list_parts(path, part, number)
+    elif geometry["type"].endswith(("Point", "Polygon")):
+        yield geometry
     else:
-        notice(f"{path}: it names no coordinate system, so the scene's is assumed.")
-    return to_pixels(points, None, scene, path)
+        raise InputError(
+            f"{path}: feature {number} is a {geometry['type']}, not a point or a polygon. Remove "
+            "it, or buffer it."
+        )
 
 
-def covered_pixels(
-    rings: list[Ring], grid: tuple[int, int]
-) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """Return the rows and columns whose centres are inside a polygon, holes left out.
+def _list_vertices(coordinates: Any) -> Iterator[list[float]]:
+    if coordinates and not isinstance(coordinates[0], list):
+        yield coordinates
+    else:
+        for part in coordinates:
+            yield from _list_vertices(part)
 
-    Each edge flips the pixels to its right on the rows that it crosses. A centre on a shared edge
-    goes to one side only, so neighbouring fields never dispute it.
-    """
-    start = np.concatenate(rings)
-    end = np.concatenate([np.roll(ring, -1, axis=0) for ring in rings])
-    if not (np.abs(start) < _FAR).all():
-        return np.empty(0, np.intp), np.empty(0, np.intp)
-    downward = (start[:, 1] < end[:, 1])[:, None]
-    top, bottom = np.where(downward, start, end), np.where(downward, end, start)
 
-    def first_centre(position: NDArray[np.float64], length: int) -> NDArray[np.intp]:
-        return np.ceil(position - 0.5).clip(0, length).astype(np.intp)
+def _is_near(geometry: Any) -> bool:
+    """GDAL counts pixels in 32 bits, and a vertex with no place in the scene's system is NaN."""
+    vertices = list(_list_vertices(geometry["coordinates"]))
+    return bool(vertices) and bool((np.abs(vertices) < 2**30).all())
 
-    first = first_centre(top[:, 1], grid[0])
-    counts = first_centre(bottom[:, 1], grid[0]) - first
-    if not counts.any():
-        return np.empty(0, np.intp), np.empty(0, np.intp)
-    require_memory("A polygon", int(counts.sum()) * 64)
-    edge = np.repeat(np.arange(len(counts)), counts)
-    rows = first[edge] + np.arange(len(edge)) - (np.cumsum(counts) - counts)[edge]
-    (x0, y0), (x1, y1) = top[edge].T, bottom[edge].T
-    cols = first_centre(x0 + (rows + 0.5 - y0) / (y1 - y0) * (x1 - x0), grid[1])
-    flips = np.zeros((np.ptp(rows) + 1, np.ptp(cols) + 1), bool)
-    np.logical_xor.at(flips, (rows - rows.min(), cols - cols.min()), True)
-    inner_rows, inner_cols = np.nonzero(np.logical_xor.accumulate(flips, axis=1))
-    return inner_rows + rows.min(), inner_cols + cols.min()
+
+def _place_vertices(path: Path, points: Points, crs: str | None, scene: Scene) -> Points:
+    if crs is None and scene.crs and could_be_degrees(points):
+        crs = LONGITUDE_LATITUDE
+    if scene.transform is not None or (crs or "scene").lower() != "scene":
+        return to_pixels(points, crs, scene, path)
+    if crs is None and could_be_degrees(points):
+        raise InputError(
+            f"{path}: {scene.source} is not on a map grid, so longitude and latitude have no "
+            "place on it. If the shapes were drawn in its pixels, pass --labels-crs scene."
+        )
+    # A GIS shows a raster with no georeference below the x axis.
+    return points * (1, -1) if points[:, 1].mean() < 0 else points

@@ -9,28 +9,27 @@ import numpy as np
 
 from capsule_zoo.errors import InputError, notice
 from capsule_zoo.files import StrPath, user_path
+from capsule_zoo.scenes.arrays import whole
 from capsule_zoo.scenes.axes import USUAL, Order, swapped
 from capsule_zoo.scenes.label_classes import Ids, LabelMap
+from capsule_zoo.scenes.label_grids import regrid_labels
 from capsule_zoo.scenes.label_polygons import read_vectors
 from capsule_zoo.scenes.label_rasters import (
     label_plane,
     looks_like_classes,
     raster_labels,
     read_picture,
-    require_same_grid,
 )
 from capsule_zoo.scenes.label_tables import read_table
 from capsule_zoo.scenes.limits import reading, shape_text
 from capsule_zoo.scenes.read_options import ReadOptions
 from capsule_zoo.scenes.reader import Variable
 from capsule_zoo.scenes.scene import Scene
-from capsule_zoo.scenes.text import decode_text
 from capsule_zoo.scenes.variables import (
     file_head,
     find_reader,
     listing,
     named,
-    unknown_format,
     words,
 )
 from capsule_zoo.scenes.vectors import is_vector_file
@@ -38,6 +37,8 @@ from capsule_zoo.scenes.vectors import is_vector_file
 _LABEL_WORDS = {"gt", "label", "labels", "truth", "groundtruth", "class", "classes"}
 _OTHER_WORDS = {"mask", "quality", "qa", "flag", "flags", "cloud", "dem", "dsm", "elev", "lat"}
 _OTHER_WORDS |= {"elevation", "latitude", "lon", "longitude", "glt", "valid", "lidar", "height"}
+_OTHER_WORDS |= {"nodata", "cirrus", "shadow", "haze", "snow", "scl", "saturation", "count"}
+_OTHER_WORDS |= {"angle", "zenith", "azimuth", "slope", "aspect", "time", "error", "uncertainty"}
 _SPLIT_WORDS = ({"tr", "train", "training"}, {"te", "ts", "test", "testing"})
 _LABEL_SUFFIX = r"[-_. ]?(gt|labels?|ground[-_ ]?truth|truth)"
 _CUBE_SUFFIX = r"[-_. ](corrected|cube|data|hsi|image|img|refl|reflectance)$"
@@ -70,10 +71,10 @@ class LabelSource:
         """Return the labels on the scene's grid. Only the cube's own file may have none."""
         with reading(self.path):
             if self.variables is None:
-                is_vector = is_vector_file(self.path, file_head(self.path))
-                return (read_vectors if is_vector else read_table)(self.path, scene, options)
+                read = read_vectors if is_vector_file(self.path) else read_table
+                return read(self.path, scene, options)
             keys = self._choose(self.variables, scene, options.labels_key)
-            maps = [self._read_raster(self.variables[key], scene, order) for key in keys]
+            maps = [self._read_raster(self.variables[key], scene, options, order) for key in keys]
         return _joined(self.path, keys, maps) if len(maps) == 2 else next(iter(maps), None)
 
     def _choose(self, variables: dict[str, Variable], scene: Scene, key: str | None) -> list[str]:
@@ -88,9 +89,7 @@ class LabelSource:
             name
             for name in grids
             if grids[name] in (grid, grid[::-1])
-            and (name in titled or not _OTHER_WORDS & set(words(name)) or not self.beside_cube)
-            and (plane := label_plane(variables[name])) is not None
-            and (name in titled or looks_like_classes(variables[name], plane))
+            and (name in titled or self._holds_classes(name, variables[name]))
         ]
         pair = split_pair(fitting)
         # A map that is called labels but does not fit is an error to report, not one to pass by.
@@ -115,10 +114,24 @@ class LabelSource:
             notice(f"{self.path}: '{keys[0]}' is taken as the labels; --labels-key changes that.")
         return keys
 
-    def _read_raster(self, variable: Variable, scene: Scene, order: Order) -> LabelMap:
+    def _holds_classes(self, name: str, variable: Variable) -> bool:
+        """Say whether an array that is not called labels may be; beside a cube, no mask is."""
+        plane = label_plane(variable)
+        if plane is None or (self.beside_cube and _OTHER_WORDS & set(words(name))):
+            return False
+        if not looks_like_classes(variable, plane):
+            return False
+        return not self.beside_cube or bool(whole(plane).max() != 1)
+
+    def _read_raster(
+        self, variable: Variable, scene: Scene, options: ReadOptions, order: Order
+    ) -> LabelMap:
         plane, grid = label_plane(variable), scene.shape[:2]
+        if plane is not None and variable.transform and scene.transform and not self.beside_cube:
+            crs = options.labels_crs or variable.crs
+            return regrid_labels(self.path, replace(variable, crs=crs), plane.shape[:2], scene)
         if plane is not None and plane.shape[:2] != grid:
-            advice = "Pass labels of the same size, or --axes if the cube's are in another order."
+            advice = "Labels of another size need a georeference, and so does the cube."
             if plane.shape[:2] == grid[::-1]:
                 advice = (
                     f"They fit only when transposed. Pass --axes {swapped(order)} to turn the "
@@ -128,26 +141,21 @@ class LabelSource:
                 f"{self.path}: the labels are {shape_text(plane.shape[:2])}, but the cube in "
                 f"{scene.source} is {shape_text(grid)} (rows x cols). {advice}"
             )
-        if not self.beside_cube:
-            require_same_grid(self.path, variable, scene)
         return raster_labels(self.path, variable, scene.class_names)
 
 
 def _list_rasters(path: Path) -> dict[str, Variable] | None:
     """Return the arrays of a raster file, or None for points and polygons."""
+    if path.is_dir():
+        return None
     head = file_head(path)
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
+        raise InputError(f"{path}: it is a spreadsheet. Save the sheet of labels as CSV.")
     with reading(path):
         if head.startswith((b"\x89PNG", b"GIF8")) or (head[:2], head[6:10]) == (b"BM", bytes(4)):
             return {"picture": read_picture(path)}
-        if found := find_reader(path):
-            return found[1].read(path)
-        if is_vector_file(path, head):
-            return None
-    if "\x00" in decode_text(head).lstrip()[:-1].partition("\n")[0] or head.lstrip()[:1] == b"<":
-        if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
-            raise InputError(f"{path}: it is a spreadsheet. Save the sheet of labels as CSV.")
-        raise unknown_format(path)
-    return None
+        found = find_reader(path)
+        return found[1].read(path) if found else None
 
 
 def split_pair(names: list[str]) -> list[str]:

@@ -2,17 +2,18 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from capsule_zoo.errors import InputError, notice
-from capsule_zoo.scenes.label_classes import plain
+from capsule_zoo.scenes.label_columns import plain
 from capsule_zoo.scenes.limits import shape_text
-from capsule_zoo.scenes.text import could_be_thousands, decimal_mark, parse_number
+from capsule_zoo.scenes.text import decimal_mark, parse_number
 
 # The names of the (horizontal, vertical) columns for each kind of position, best kind first.
 POSITIONS = {
@@ -33,7 +34,7 @@ POSITIONS = {
         r"(decimal)?(lat|latitude)(dd|deg)?",
     ),
 }
-_DELIMITERS = ("\t", ";", ",", "|", " ")
+_DELIMITERS = "\t;,|"
 _TITLE_LINES = 100
 # Neither a colour nor a spreadsheet's error, such as #N/A or #DIV/0!, starts a comment.
 _COMMENT = re.compile(r"#(?![0-9a-fA-F]{6}$|N/A$|[A-Z/0]+[!?]$)")
@@ -57,26 +58,19 @@ class Table:
         """Return an error that names the line of a row."""
         return InputError(f"{self.path}, line {self.rows[row][0]}: {problem}")
 
-    def numbers(self, indices: tuple[int, int]) -> NDArray[np.float64]:
-        """Return two columns as (n, 2) numbers, with the decimal mark that they show."""
-        columns = [self.column(index) for index in indices]
-        marks = {decimal_mark(cell) for cells in columns for cell in set(cells)} - {None}
-        decimal = marks.pop() if len(marks) == 1 else None
-        values = np.empty((len(self.rows), 2))
-        for axis, cells in enumerate(columns):
-            name = self.header[indices[axis]]
-            has_bare_integers = any(cell.isdigit() for cell in cells)
-            for row, cell in enumerate(cells):
-                value = parse_number(cell, decimal)
-                if value is None or not np.isfinite(value):
-                    raise self.fault(row, f"'{name}' is '{cell[:40]}'. Give a number there.")
-                if decimal is None and has_bare_integers and could_be_thousands(cell):
-                    raise self.fault(
-                        row,
-                        f"'{name}' is {cell}, whose mark may part thousands or decimals. Save "
-                        "the table without thousands separators.",
-                    )
-                values[row, axis] = value
+    def find_decimal_mark(self, indices: Iterable[int]) -> str | None:
+        """Return the decimal mark that the numbers in these columns show, if they show one."""
+        marks = {decimal_mark(cell) for index in indices for cell in set(self.column(index))}
+        marks.discard(None)
+        return marks.pop() if len(marks) == 1 else None
+
+    def numbers(self, indices: tuple[int, int], decimal: str) -> NDArray[np.float64]:
+        """Return two columns as (n, 2) numbers."""
+        columns = [[parse_number(cell, decimal) for cell in self.column(i)] for i in indices]
+        values = np.array(columns, np.float64).T
+        for row, axis in np.argwhere(~np.isfinite(values))[:1]:
+            title, cell = self.header[indices[axis]], self.column(indices[axis])[row]
+            raise self.fault(row, f"'{title}' is '{cell[:40]}'. Give a number there.")
         return values
 
 
@@ -99,39 +93,37 @@ def _rank(name: str) -> int:
     return 2 if len(name) == 1 else int(name in ("sample", "line"))
 
 
-def _split(lines: list[str], delimiter: str, first: int = 0) -> Iterator[Row]:
-    if delimiter == " ":
-        lines = [line.replace("\t", " ").strip() + "\n" for line in lines]
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    swallowed = re.compile(rf"\n.*\d{re.escape(delimiter)} *-?\d")
+def _split(path: Path, lines: list[str], delimiter: str, first: int) -> Iterator[Row]:
+    """Yield the rows that are not empty, from line ``first`` on, counting from 0."""
+    rest = (line.replace("\t", " ") if delimiter == " " else line for line in lines[first:])
+    reader = csv.reader(
+        (line.strip(" ") + "\n" for line in rest), delimiter=delimiter, skipinitialspace=True
+    )
     line = first + 1
     for cells in reader:
-        if first + reader.line_num > line and any(map(swallowed.search, cells)):
-            raise csv.Error(f"a quote on line {line} is not closed, and hides the points below")
-        line = first + reader.line_num + 1
+        if any(re.search(rf"\n.*\d{re.escape(delimiter)} *-?\d", c) for c in cells if "\n" in c):
+            raise InputError(f"{path}: a quote on line {line} is not closed. Close or remove it.")
         cells = [cell.strip() for cell in cells]
         if any(cells):
-            yield first + reader.line_num, cells
+            yield line, cells
+        line = first + reader.line_num + 1
 
 
 def parse_table(path: Path, text: str) -> Table:
     """Find the header and the delimiter. A table of bare numbers has an empty header."""
-    lines = [f"{line}\n" for line in text.split("\n")]
-    starts = [number for number, line in enumerate(lines) if line.strip(" \t\n,;|")][:_TITLE_LINES]
+    lines = text.split("\n")
+    starts = [number for number, line in enumerate(lines) if line.strip(" \t,;|")][:_TITLE_LINES]
     # A title may mention "row" and "col", so spaces part cells only if nothing else does.
-    for delimiters in (_DELIMITERS[:-1], _DELIMITERS[-1:]):
-        for start in starts:
-            for delimiter in delimiters:
-                line = lines[start].lstrip("#% ")[:100_000]
-                header = next(_split([line], delimiter), (0, []))[1]
-                if position_columns(header):
-                    rows = _split(lines[start + 1 :], delimiter, start + 1)
-                    return _checked(Table(path, header, _records(path, header, rows)))
-    lines = ["\n" if line.startswith(("#", "sep=")) else line for line in lines]
-    for delimiter in _DELIMITERS:
-        _, cells = next(_split(lines, delimiter), (0, []))
+    for start, delimiter in [*product(starts, _DELIMITERS), *product(starts, " ")]:
+        for _, header in _split(path, [lines[start].lstrip("#% ")[:100_000]], delimiter, 0):
+            if position_columns(header):
+                rows = _split(path, lines, delimiter, start + 1)
+                return _checked(Table(path, header, _records(path, header, rows)))
+    lines = ["" if line.startswith(("#", "sep=")) else line for line in lines]
+    for delimiter in _DELIMITERS + " ":
+        _, cells = next(_split(path, lines, delimiter, 0), (0, []))
         if len(cells) >= 3 and None not in map(parse_number, cells[:2]):
-            return Table(path, [], list(_split(lines, delimiter)))
+            return Table(path, [], list(_split(path, lines, delimiter, 0)))
     raise InputError(
         f"{path}: it is no known raster, and as a table it has no columns that say where the "
         "points are. Give it a header such as row,col,class or x,y,class or lon,lat,class."
@@ -140,7 +132,7 @@ def parse_table(path: Path, text: str) -> Table:
 
 def _records(path: Path, header: list[str], rows: Iterator[Row]) -> list[Row]:
     """Leave out comments, repeated headers, and units above or totals below the points."""
-    position = next(iter(position_columns(header).values()))
+    position = [index for pair in position_columns(header).values() for index in pair]
     below = [row for row in rows if row[1] != header]
     # If every line starts with #, that is how its first column is written.
     records = [row for row in below if not _COMMENT.match(row[1][0])] or below
@@ -150,17 +142,17 @@ def _records(path: Path, header: list[str], rows: Iterator[Row]) -> list[Row]:
         is_total = re.fullmatch(r"(grand )?(totals?|sum|count):?", row[1][0].lower())
         return not is_total and any(parse_number(cell) is not None for cell in cells)
 
-    first = next((at for at, row in enumerate(records) if is_point(row)), None)
-    if first is None:
+    points = [at for at, row in enumerate(records) if is_point(row)]
+    if not points:
         raise InputError(f"{path}: there are no points below its header. Export it again.")
-    end = len(records) - next(at for at, row in enumerate(reversed(records)) if is_point(row))
-    kept = {line for line, _ in records[first:end]}
+    records = records[points[0] : points[-1] + 1]
+    kept = {line for line, _ in records}
     if skipped := [str(line) for line, _ in below if line not in kept]:
         notice(
             f"{path}: skipped as a comment, or as holding no point: line "
             f"{', '.join(skipped[:10])}{', ...' * (len(skipped) > 10)}."
         )
-    return records[first:end]
+    return records
 
 
 def _checked(table: Table) -> Table:
@@ -181,7 +173,7 @@ def is_roi_export(text: str) -> bool:
 
 
 def parse_roi_export(path: Path, text: str, grid: tuple[int, ...]) -> tuple[Table, int]:
-    """Return the points as a table with a ``class`` column, and the base of their indices."""
+    """Return the points as a table with their regions' names, and the base of their indices."""
     lines = list(enumerate((line.strip() for line in text.split("\n")), 1))
     comments = [line[1:].strip() for _, line in lines if line.startswith(";")]
     facts = [(key.lower(), value.strip()) for key, _, value in (c.partition(":") for c in comments)]
@@ -210,8 +202,8 @@ def parse_roi_export(path: Path, text: str, grid: tuple[int, ...]) -> tuple[Tabl
     kind, position = min(position_columns(header).items(), key=lambda item: item[0] == "map")
     regions = np.repeat(np.arange(len(names)), [int(count) for count in counts])
     rows = [
-        (line, [*(cells[i] if i < len(cells) else "" for i in position), str(k + 1), names[k]])
+        (line, [*(cells[i] if i < len(cells) else "" for i in position), names[k]])
         for (line, cells), k in zip(points, regions, strict=True)
     ]
     axes = ["col", "row"] if kind in ("index", "xy") else [header[i] for i in position]
-    return Table(path, [*axes, "class", "name"], rows), int(kind != "index")
+    return Table(path, [*axes, "class"], rows), int(kind != "index")

@@ -1,4 +1,4 @@
-"""Text as people save it: any common encoding, line ending and way of writing a number."""
+"""Reading a text file, and numbers as people write them."""
 
 import codecs
 import re
@@ -30,16 +30,23 @@ def decode_text(raw: bytes) -> str:
     return re.sub(r"\r\r?\n|\r", "\n", text.replace("\ufeff", "")).rstrip("\x1a\x00")
 
 
-def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
-    """Read and decode a text file of at most ``limit`` bytes."""
+def read_text(path: Path) -> str:
+    """Read a file of UTF-8 text."""
     size = path.stat().st_size
-    if size > limit:
+    if size > MAX_TEXT_BYTES:
         raise InputError(
-            f"{path}: {size_text(size)} is over the limit of {size_text(limit)} for this kind of "
+            f"{path}: {size_text(size)} is over the limit of {size_text(MAX_TEXT_BYTES)} for a "
             "text file. Check that it is the right file; labels this large belong in a raster."
         )
     require_memory(path, size * _PARSED_GROWTH)
-    return decode_text(path.read_bytes()).replace("\x00", "")
+    refusal = f'{path}: its encoding is not UTF-8. Save it as UTF-8 (in Excel, "CSV UTF-8").'
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(refusal) from error
+    if "\x00" in text:  # UTF-16 without a byte-order mark decodes, with a NUL after each letter.
+        raise InputError(refusal)
+    return text
 
 
 def parse_number(text: str, decimal: str | None = None) -> float | None:

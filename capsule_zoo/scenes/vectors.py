@@ -1,143 +1,125 @@
-"""Reading points and polygons with their attributes: GeoJSON, shapefiles and GeoPackages."""
+"""Reading points and polygons with their attributes, from any local file that GDAL opens."""
 
 import io
 import json
+import re
 import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from capsule_zoo.errors import InputError
-from capsule_zoo.scenes.georeference import geo_module
-from capsule_zoo.scenes.text import decode_text, read_text
+from capsule_zoo.scenes.text import read_text
+from capsule_zoo.scenes.variables import file_head, unknown_format
 
-_SHAPEFILE, _GEOPACKAGE, _ZIP = b"\x00\x00\x27\x0a", b"SQLite format 3\x00", b"PK\x03\x04"
-_MAX_NESTING = 8
-
-Ring = NDArray[np.float64]
+_MARKUP = re.compile(rb"(\xef\xbb\xbf)?\s*[{<\x1e]")
+_POINTER = re.compile(
+    rb'OGRVRTDataSource|OGRWFSDataSource|WFS_Capabilities|gdal_streamed_alg|"crs"\s*:\s*\{'
+    rb'[^}]*"(href|url)"',
+    re.IGNORECASE,
+)
+# No schema is fetched, and any other request fails before it leaves the machine.
+_OFFLINE = {
+    "GML_DOWNLOAD_SCHEMA": "NO",
+    "GML_DOWNLOAD_WFS_SCHEMA": "NO",
+    "CPL_VSIL_CURL_ALLOWED_FILENAME": "none",
+    "GDAL_HTTP_PROXY": "offline://",
+}
 
 
 @dataclass(frozen=True)
-class Feature:
-    """A record's attributes as text, its (n, 2) points, and its polygons as lists of rings."""
+class Layer:
+    """Each feature's GeoJSON geometry and its attributes as text, and the declared system."""
 
-    properties: dict[str, str]
-    points: list[Ring]
-    polygons: list[list[Ring]]
-
-
-def is_vector_file(path: Path, head: bytes) -> bool:
-    """Say whether a file is GeoJSON, a shapefile (zipped or not) or a GeoPackage."""
-    if head.startswith(_ZIP):
-        return path.suffix.lower() in (".zip", ".shz") and b".npy" not in head[:300]
-    return head.startswith((_SHAPEFILE, _GEOPACKAGE)) or decode_text(head).lstrip()[:1] == "{"
+    name: str
+    geometries: list[Any]
+    attributes: dict[str, list[str]]
+    crs: str | None
 
 
-def read_features(path: Path, head: bytes, layer: str | None) -> tuple[list[Feature], str | None]:
-    """Return a file's features, and the coordinate system that it names."""
-    if head.startswith((_SHAPEFILE, _GEOPACKAGE, _ZIP)):
-        records, crs = _read_with_gdal(path, layer)
-    else:
-        records, crs = _read_geojson(path)
-    features = []
-    for number, record in enumerate(records, 1):
-        try:
-            properties = record.get("properties") or {}
-            feature = Feature({str(k): _text(v) for k, v in properties.items()}, [], [])
-            _gather(record.get("geometry"), feature)
-        except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
-            raise InputError(
-                f"{path}: feature {number} is not a point or a polygon ({error}). Remove it, or "
-                "buffer it if it is a line."
-            ) from error
-        features.append(feature)
-    if not features:
-        raise InputError(f"{path}: it holds no features. Export the labelled layer again.")
-    return features, crs
+def is_vector_file(path: Path) -> bool:
+    """Say whether a file that holds no raster is for GDAL to read, and not a table."""
+    if path.is_dir() or path.suffix.lower() in (".mif", ".dxf", ".gmt"):
+        return True
+    head = file_head(path)
+    is_binary = b"\x00" in head and path.suffix.lower() not in (".csv", ".tsv", ".txt")
+    return is_binary or head.startswith(b"!table") or bool(_MARKUP.match(head))
 
 
-def _text(value: object) -> str:
-    return "" if value is None else str(value)
+def read_layer(path: Path, key: str) -> Layer:
+    """Read the only layer, or the one named at the start of LAYER/PROPERTY."""
+    import pyogrio
 
-
-def _gather(geometry: Any, feature: Feature, depth: int = 0) -> None:
-    if geometry is None:
-        return
-    kind = geometry["type"].lower()
-    if kind == "geometrycollection" and depth < _MAX_NESTING:
-        for part in geometry["geometries"]:
-            _gather(part, feature, depth + 1)
-        return
-    if kind not in ("point", "multipoint", "polygon", "multipolygon"):
-        raise ValueError(f"it is a {geometry['type'][:40]}")
-    parts = geometry["coordinates"] if kind.startswith("multi") else [geometry["coordinates"]]
-    parts = [part for part in parts if part]
-    if kind.endswith("polygon"):
-        feature.polygons.extend([_positions(ring) for ring in rings] for rings in parts)
-    elif parts:
-        feature.points.append(_positions(parts))
-
-
-def _positions(positions: Any) -> Ring:
-    points = np.array([position[:2] for position in positions], np.float64)
-    if points.shape[1:] != (2,) or not np.isfinite(points).all():
-        raise ValueError("its coordinates are not pairs of numbers")
-    return points
-
-
-def _read_geojson(path: Path) -> tuple[list[Any], str | None]:
-    try:
-        document = json.loads(read_text(path))
-    except InputError:
-        raise
-    except (RecursionError, ValueError) as error:
-        raise InputError(f"{path}: it is not valid JSON ({error}). Export it again.") from error
-    records = [document] if document.get("type") == "Feature" else document.get("features")
-    if not isinstance(records, list):
-        raise InputError(f"{path}: it has no features. Export it as a GeoJSON FeatureCollection.")
-    match document.get("crs"):
-        case None:
-            return records, None
-        case {"properties": {"name": str(name)}} | str(name):
-            return records, name
-        case {"properties": {"code": code}}:
-            return records, f"EPSG:{code}"
-    raise InputError(f"{path}: its 'crs' names no system. Remove it and pass --labels-crs.")
-
-
-def _read_with_gdal(path: Path, layer: str | None) -> tuple[list[Any], str | None]:
-    pyogrio = geo_module("pyogrio", f"{path}: reading a shapefile or a GeoPackage")
-    source = _shapefile_in(path) if path.suffix.lower() == ".zip" else path.absolute()
-    layers = [name for name, kind in pyogrio.list_layers(source) if kind is not None]
-    if layer not in layers and (layer is not None or len(layers) != 1):
-        raise InputError(
-            f"{path}: its layers of shapes are: {', '.join(layers) or 'none'}. Name one, and its "
-            "class property, as in --labels-key LAYER/PROPERTY."
-        )
-    with warnings.catch_warnings():
+    source = _find_source(path)
+    with _offline(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        meta, _, shapes, values = pyogrio.raw.read(source, layer=layer or layers[0], force_2d=True)
-        # GDAL turns its binary shapes into GeoJSON, so that one parser serves every format.
+        try:
+            listed = pyogrio.list_layers(source)
+        except pyogrio.errors.DataSourceError as error:
+            if "not recognized" in str(error) and path.is_file():
+                raise unknown_format(path) from error
+            raise
+        layers = {name: index for index, (name, kind) in enumerate(listed) if kind is not None}
+        names = [name for name in layers if key.startswith(f"{name}/")] or list(layers)
+        if len(names) != 1:
+            raise InputError(
+                f"{path}: its layers of shapes are: {', '.join(layers) or 'none'}. Name one, and "
+                "its class property, as in --labels-key LAYER/PROPERTY."
+            )
+        info = pyogrio.read_info(source, layer=layers[names[0]])
+        meta, _, shapes, values = pyogrio.raw.read(source, layer=layers[names[0]], force_2d=True)
+        if not len(shapes):
+            raise InputError(f"{path}: it holds no features. Export the labelled layer again.")
+        # rasterio takes shapes as GeoJSON, and pyogrio gives them as binary.
         text = io.BytesIO()
         pyogrio.raw.write(text, shapes, [], [], driver="GeoJSON", geometry_type="Unknown")
-    records = json.loads(text.getvalue())["features"]
-    for index, record in enumerate(records):
-        record["properties"] = {n: v[index] for n, v in zip(meta["fields"], values, strict=True)}
-    return records, meta["crs"]
+    geometries = [feature["geometry"] for feature in json.loads(text.getvalue())["features"]]
+    attributes = {
+        title: [_read_cell(value, info["encoding"]) for value in column]
+        for title, column in zip(meta["fields"], values, strict=True)
+    }
+    is_default = info["driver"].startswith("GeoJSON") and not re.search(rb'"crs"\s*:\s*\{', source)
+    return Layer(names[0], geometries, attributes, None if is_default else meta["crs"])
 
 
-def _shapefile_in(path: Path) -> str:
-    import zipfile
+def _read_cell(value: object, encoding: str) -> str:
+    """Undo pyogrio's guess at a shapefile that declares no encoding."""
+    text = "" if value is None else str(value)
+    if encoding == "ISO-8859-1":
+        return text.encode(encoding).decode("utf-8", "surrogateescape")
+    return text
 
-    with zipfile.ZipFile(path) as archive:
-        names = [
-            n for n in archive.namelist() if n.lower().endswith(".shp") and "__MACOSX" not in n
-        ]
-        if len(names) != 1 or archive.open(names[0]).read(4) != _SHAPEFILE:
-            raise InputError(
-                f"{path}: it does not hold one shapefile. Unpack it and pass the file."
-            )
-    return f"/vsizip/{path.absolute()}/{names[0]}"
+
+def _find_source(path: Path) -> Any:
+    """Return what GDAL is to open. Markup goes as bytes, so that nothing is written beside it."""
+    source: Any = path.absolute()
+    content = b"" if path.is_dir() else file_head(path)
+    if path.suffix.lower() == ".zip":
+        with zipfile.ZipFile(path) as archive:
+            names = [n for n in archive.namelist() if re.fullmatch(r"(?i)(?!__MACOSX).*\.shp", n)]
+            if len(names) != 1:
+                raise InputError(f"{path}: it does not hold one shapefile. Unpack it first.")
+            source, content = f"/vsizip/{source}/{names[0]}", archive.open(names[0]).read(4096)
+    elif _MARKUP.match(content) or path.suffix.lower().endswith("json"):
+        source = content = read_text(path).encode()
+    if _POINTER.search(content):
+        raise InputError(
+            f"{path}: it points at a URL or at another file, which is not followed. Pass a local "
+            "file that holds the shapes and names their coordinate system."
+        )
+    return source
+
+
+@contextmanager
+def _offline() -> Iterator[None]:
+    import pyogrio
+
+    before = {name: pyogrio.get_gdal_config_option(name) for name in _OFFLINE}
+    pyogrio.set_gdal_config_options(_OFFLINE)
+    try:
+        yield
+    finally:
+        pyogrio.set_gdal_config_options(before)

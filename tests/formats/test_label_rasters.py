@@ -2,13 +2,12 @@
 
 import numpy as np
 import pytest
-import rasterio
 from numpy.testing import assert_array_equal
 from PIL import Image
 
 from capsule_zoo.errors import InputError
 from capsule_zoo.scenes import open_scene
-from support.formats import UTM, on_map, write_envi, write_hdf5, write_npy, write_tiff, write_v5
+from support.formats import UTM, write_envi, write_hdf5, write_npy, write_tiff, write_v5
 
 
 @pytest.fixture
@@ -47,7 +46,8 @@ def test_a_smoothed_picture_or_a_jpeg_is_refused(tmp_path, with_labels):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "blank"), [("f4", np.nan), ("u1", 255), ("i2", -1), ("i4", -9999)]
+    ("dtype", "blank"),
+    [("f4", np.nan), ("u1", 255), ("i2", -1), ("i4", -9999), ("i2", 32767), ("u4", 2**32 - 1)],
 )
 def test_fillers_mean_unlabelled(tmp_path, with_labels, labels, dtype, blank, caplog):
     stored = np.where(labels, labels.astype(dtype), blank)[None]
@@ -74,15 +74,23 @@ def test_what_is_no_label_map_of_the_scene_is_refused(tmp_path, with_labels, lab
         with_labels(write_npy(tmp_path / "a.npy", change(labels)))
 
 
-@pytest.mark.parametrize(
-    ("crs", "shift", "cause"), [("EPSG:32616", 3, "shifted by up to 3.0"), ("EPSG:32617", 0, "17N")]
-)
-def test_georeferenced_labels_must_lie_on_the_grid(
-    tmp_path, with_labels, labels, crs, shift, cause
-):
-    grid = {"crs": crs, "transform": rasterio.Affine(20, 0, on_map(shift, 0)[0], 0, -20, UTM.f)}
-    with pytest.raises(InputError, match=cause):
-        with_labels(write_tiff(tmp_path / "a.tif", labels, **grid))
+@pytest.mark.parametrize("ids", [(0, 1, 2, 9999), (111, 121, 176, 255)])
+def test_a_value_that_may_be_a_class_or_the_background_is_refused(tmp_path, with_labels, ids):
+    with pytest.raises(InputError, match=f"{ids[-1]} may be a class or the background"):
+        with_labels(write_npy(tmp_path / "a.npy", np.resize(ids, (11, 14))))
+
+
+@pytest.mark.parametrize("ids", [(0, 255), (85, 170, 255), (0, 76, 150, 255)])
+def test_the_white_of_a_grey_picture_is_a_class(tmp_path, with_labels, ids):
+    greys = np.resize(ids, (11, 14))
+    assert_array_equal(with_labels(write_npy(tmp_path / "a.npy", greys)).labels, greys)
+
+
+def test_a_white_background_is_not_taken_for_a_class(tmp_path, with_labels):
+    colours = np.array([(255, 255, 255), (255, 0, 0)], "u1")
+    Image.fromarray(colours[np.eye(11, 14, dtype=int)]).save(tmp_path / "a.png")
+    with pytest.raises(InputError, match="white may be"):
+        with_labels(tmp_path / "a.png")
 
 
 def test_a_sibling_is_used_with_a_notice(tmp_path, read, cube, labels, caplog):
@@ -115,7 +123,7 @@ def test_training_and_test_maps_are_joined(tmp_path, read, cube, labels, caplog)
 
 
 def test_other_maps_beside_the_cube_are_not_labels(tmp_path, read, cube, labels):
-    arrays = {"x": cube, "cloud_mask": labels % 2, "depth": labels / 7}
+    arrays = {"x": cube, "cloud_mask": labels % 2, "depth": labels / 7, "water": labels % 2}
     assert read(write_hdf5(tmp_path / "a.h5", arrays)).labels is None
     path = write_hdf5(tmp_path / "a.h5", arrays | {"y2019": labels, "y2020": labels + 1})
     with pytest.raises(InputError, match="y2019.*y2020.*--labels-key"):

@@ -67,7 +67,7 @@ def samples(folder):
         "grid.txt": "\n".join(" ".join(map(str, row)) for row in labels),
         "regions.txt": "; ENVI Output of ROIs\n; File Dimension: 8 x 6\n; ROI name: corn\n"
         "; ROI npts: 2\n; ID X Y B1\n1 2 3 400\n2 8 6 410\n",
-        "fields.json": json.dumps({"crs": "EPSG:32616", "features": [feature]}),
+        "fields.json": json.dumps({"type": "Feature", **feature}),
     }.items():
         (folder / name).write_text(text)
         yield folder / name, scene, str(folder / name)
