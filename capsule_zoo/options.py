@@ -16,6 +16,7 @@ from typing import Any, Literal, TypeVar
 from capsule_zoo.docstrings import argument_help
 from capsule_zoo.errors import InputError, choices
 from capsule_zoo.registry import canonical
+from capsule_zoo.yamlfiles import option_key as option_key
 from capsule_zoo.yamlfiles import parse_value, plain
 
 REQUIRED: Any = inspect.Parameter.empty
@@ -55,11 +56,6 @@ def options_of(cls: type) -> dict[str, Option]:
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
             break
     return found
-
-
-def option_key(key: object) -> str:
-    """Options match in any letter case, with ``-`` or a space for ``_``."""
-    return re.sub(r"[- ]", "_", str(key).strip().lower())
 
 
 def resolve_options(cls: type, section: str, *layers: Mapping[str, Any]) -> dict[str, Any]:

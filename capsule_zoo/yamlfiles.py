@@ -1,13 +1,15 @@
-"""YAML as people type it, read safely."""
+"""Reading and writing configs as YAML 1.2."""
 
-import codecs
+import io
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from enum import Enum
 from pathlib import Path, PurePath
 from typing import Any
 
-import yaml
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from capsule_zoo.errors import InputError
 from capsule_zoo.files import StrPath, write_text
@@ -15,56 +17,69 @@ from capsule_zoo.files import StrPath, write_text
 MOST_BYTES = 1 << 20
 MOST_VALUES = 100_000
 
+# Besides its own errors, the loader lets through those of the values that it builds.
+_UNREADABLE = (YAMLError, RecursionError, ValueError, TypeError, LookupError, AssertionError)
 
-class _Loader(yaml.SafeLoader):
-    """Refuses repeated keys, and reads numbers as YAML 1.2 does: 1e-3 is one, 010 is ten."""
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+class _Constructor(SafeConstructor):
+    """Keeps names such as 2024-05-01 and 007 as text: an option's own type converts them."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
         for key, _ in node.value:
-            spelling = re.sub(r"[- ]", "_", str(key.value).lower())
+            spelling = option_key(key.value)
             if spelling in seen:
                 problem = f"'{key.value}' is given twice"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                raise MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
             seen.add(spelling)
         return super().construct_mapping(node, deep)
 
+    def construct_decimal(self, node: Any) -> int | str:
+        text = self.construct_scalar(node)
+        return int(text) if re.fullmatch(r"[+-]?(0|[1-9]\d*)", text) else text
 
-def _decimal(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> int | str:
-    text = loader.construct_scalar(node)
-    return int(text) if re.fullmatch(r"[+-]?\d+", text) else text
+
+_Constructor.add_constructor("tag:yaml.org,2002:int", _Constructor.construct_decimal)
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", _Constructor.construct_scalar)
 
 
-_Loader.add_constructor("tag:yaml.org,2002:int", _decimal)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[+-]?\d+\.?\d*[eE][+-]?\d+$"), list("+-0123456789")
-)
+def option_key(key: object) -> str:
+    """Options match in any letter case, with ``-`` or a space for ``_``."""
+    return re.sub(r"[- ]", "_", str(key).strip().lower())
 
 
 def parse_value(text: str) -> Any:
     """Read one value typed on the command line; what is not YAML stays text."""
     try:
-        return plain(yaml.load(text, _Loader))
-    except (yaml.YAMLError, RecursionError):
+        return _load(text)
+    except _UNREADABLE:
         return text
 
 
 def read_mapping(path: StrPath) -> dict[str, Any]:
     """Read a YAML file whose top level is a mapping."""
     try:
-        with Path(path).open("rb") as file:
-            raw = file.read(MOST_BYTES + 1)
+        with Path(path).open(encoding="utf-8-sig") as file:
+            text = file.read(MOST_BYTES + 1)
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from error
-    if len(raw) > MOST_BYTES:
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path}: is not UTF-8 text. Save the config as UTF-8.") from error
+    if len(text) > MOST_BYTES:
         raise InputError(f"{path}: over 1 MB, so it is no config. Pass a run's config.yaml.")
+    lines = [line.rstrip(" \t\xa0") for line in text.split("\n")]
+    for number, line in enumerate(lines, 1):
+        if line.lstrip(" ").startswith(("\t", "\xa0")):
+            raise InputError(
+                f"{path}, line {number}: is indented with a tab or a no-break space, which YAML "
+                "does not allow. Indent with ordinary spaces."
+            )
     try:
-        document = plain(yaml.load(_decode(raw), _Loader))
-    except yaml.MarkedYAMLError as error:
+        document = _load("\n".join(lines))
+    except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: {error.problem}. Correct the YAML there.") from error
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
+    except _UNREADABLE as error:
         cause = str(error).partition("\n")[0]
         raise InputError(f"{path}: not usable as YAML ({cause}). Pass a config file.") from error
     if not isinstance(document, dict):
@@ -72,12 +87,20 @@ def read_mapping(path: StrPath) -> dict[str, Any]:
     return document
 
 
+def format_yaml(document: Mapping[str, Any]) -> str:
+    """Return a mapping as YAML, in the order given."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.default_flow_style = False
+    yaml.width = MOST_BYTES
+    yaml.representer.sort_base_mapping_type_on_output = False
+    text = io.StringIO()
+    yaml.dump(plain(document), text)
+    return text.getvalue()
+
+
 def write_yaml(path: StrPath, document: Mapping[str, Any]) -> None:
     """Write a mapping in the order given."""
-    dumper = type("_Dumper", (yaml.SafeDumper,), {})
-    # Text that this module would read as a number must be quoted.
-    dumper.yaml_implicit_resolvers = _Loader.yaml_implicit_resolvers  # type: ignore[attr-defined]
-    write_text(path, yaml.dump(plain(document), Dumper=dumper, sort_keys=False, allow_unicode=True))
+    write_text(path, format_yaml(document))
 
 
 def plain(value: Any) -> Any:
@@ -106,15 +129,7 @@ def plain(value: Any) -> Any:
     return copy(value)
 
 
-def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = raw.decode("utf-16")
-    else:
-        try:
-            text = raw.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = raw.decode("cp1252")
-    # YAML forbids tabs as indentation; word processors and web pages leave no-break spaces.
-    lines = (line.rstrip() for line in text.splitlines())
-    indent = re.compile(r"^[ \t\xa0]+")
-    return "\n".join(indent.sub(lambda m: " " * len(m[0].expandtabs(2)), line) for line in lines)
+def _load(text: str) -> Any:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _Constructor
+    return plain(yaml.load(text))

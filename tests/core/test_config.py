@@ -20,17 +20,13 @@ CLEAN = "routing:\n  name: dynamic\ntrain:\n  learning_rate: 0.001\n  batch_size
     "raw",
     [
         codecs.BOM_UTF8 + CLEAN.encode(),
-        CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.replace("\n", "\r").encode(),
         CLEAN.replace("\n", "  \n\n").encode(),
-        CLEAN.replace("  ", "\t").encode(),
-        CLEAN.replace("  ", "\xa0\xa0").encode(),
         CLEAN.replace("0.001", "1e-3").encode(),
         CLEAN.replace("0.001", "0,001").encode(),
         CLEAN.replace("10", "010").encode(),
         CLEAN.replace("_", "-").upper().encode(),
-        ("# été\n" + CLEAN).encode("cp1252"),
         b"routing: dynamic\ntrain.learning_rate: 1e-3\nbatch_size: 10\n",
     ],
 )
@@ -65,6 +61,27 @@ def test_bad_config_is_refused_by_file_and_cause(tmp_path, text, cause):
     (tmp_path / "bad.yaml").write_text(text)
     with pytest.raises(InputError, match=f"bad.yaml.*{cause}"):
         read_config(tmp_path / "bad.yaml")
+
+
+@pytest.mark.parametrize(
+    ("raw", "cause"),
+    [
+        (CLEAN.encode("utf-16"), "as UTF-8"),
+        (("# été\n" + CLEAN).encode("cp1252"), "as UTF-8"),
+        (CLEAN.replace("  ", "\t").encode(), "line 2.*tab"),
+        (CLEAN.replace("  ", "\xa0\xa0").encode(), "line 2.*no-break space"),
+    ],
+)
+def test_another_encoding_or_indentation_is_named(tmp_path, raw, cause):
+    (tmp_path / "bad.yaml").write_bytes(raw)
+    with pytest.raises(InputError, match=cause):
+        read_config(tmp_path / "bad.yaml")
+
+
+@pytest.mark.parametrize("text", ["yes", "2024-05-01", "010", "09", "0o17", "1_000", "12:30"])
+def test_unquoted_names_stay_text(tmp_path, text):
+    (tmp_path / "config.yaml").write_text(f"name: {text}\t\n")
+    assert read_mapping(tmp_path / "config.yaml") == {"name": text}
 
 
 @given(st.binary(max_size=60) | st.text("ab: \n-[]{}&*!|>?'\"#,1.", max_size=40).map(str.encode))
