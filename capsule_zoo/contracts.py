@@ -191,7 +191,8 @@ class Loss(nn.Module):
         """Return a scalar.
 
         ``targets`` holds class indices, ``(batch,)`` or ``(batch, objects)``, and ``progress``
-        runs from 0 to 1 over the training.
+        runs from 0 to 1 over the training. ``functional.class_mask`` reads both forms, and also
+        the one-hot, multi-hot and soft rows that a user's own loop may pass.
         """
         raise NotImplementedError(
             f"{type(self).__name__} must define forward(output, targets, progress)."

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
+from capsule_zoo.errors import InputError
 from capsule_zoo.kernels.normalisers import normalise
+from capsule_zoo.kernels.operators import is_ordinary
 
 __all__ = ["class_mask", "length", "normalise", "reconstruction_error", "widened"]
 
@@ -26,9 +28,47 @@ def length(poses: Tensor, *, keepdim: bool = False) -> Tensor:
 
 
 def class_mask(targets: Tensor, classes: int) -> Tensor:
-    """Return ``(batch, classes)`` booleans from ``(batch,)`` or ``(batch, objects)`` indices."""
+    """Return ``(batch, classes)`` booleans that say which classes are present.
+
+    ``targets`` are ``(batch,)`` or ``(batch, objects)`` indices, or one-hot or multi-hot rows.
+    Soft targets, which booleans cannot hold, are returned as they are.
+    """
+    if has_class_columns(targets, classes):
+        if not ((targets >= 0) & (targets <= 1)).all():
+            raise InputError("Targets with a column per class must lie between 0 and 1.")
+        is_hard = ((targets == 0) | (targets == 1)).all()
+        return targets.bool() if is_hard else targets
     hits = targets[..., None] == torch.arange(classes, device=targets.device)
+    if _is_free_to_read(targets):
+        # Three or more objects of the classes 0 and 1 alone are one-hot rows of another width.
+        is_one_hot = targets.ndim == 2 and targets.shape[1] > 2 and not (targets > 1).any()
+        if targets.ndim not in (1, 2) or is_one_hot or not hits.any(dim=-1).all():
+            raise InputError(
+                f"Targets are class indices from 0 to {classes - 1}, or rows with {classes} "
+                f"columns. These, shaped {tuple(targets.shape)}, are neither."
+            )
     return hits if targets.ndim == 1 else hits.any(dim=1)
+
+
+def has_class_columns(targets: Tensor, classes: int) -> bool:
+    """Whether targets are one-hot, multi-hot or soft rows, and not class indices."""
+    if targets.ndim != 2 or targets.shape[1] != classes:
+        return False
+    if targets.is_floating_point() or targets.dtype is torch.bool:
+        return True
+    if classes == 2:
+        raise InputError(
+            "With two classes, integer targets shaped (batch, 2) could be one-hot rows or the "
+            "indices of two objects. Pass one-hot rows as floats: targets.float()."
+        )
+    return bool((targets <= 1).all())
+
+
+def _is_free_to_read(values: Tensor) -> bool:
+    """Whether looking at the values neither waits for a device nor breaks a trace."""
+    if not (is_ordinary(values) and values.is_cpu):
+        return False
+    return not (torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
 
 
 def reconstruction_error(reconstruction: Tensor, target: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from capsule_zoo.contracts import Capsules, Decoder, Frontend, InputShape, Output
-from capsule_zoo.functional import class_mask
+from capsule_zoo.functional import class_mask, has_class_columns
 from capsule_zoo.layers.conv import ConvCapsules
 from capsule_zoo.layers.primary import PrimaryCapsules
 from capsule_zoo.layers.routed import RoutedLayer
@@ -85,9 +85,13 @@ class CapsuleNetwork(Model):
         return Output(logits.softmax(dim=1), classes.pose, logits=logits)
 
     def decode(self, poses: Tensor, labels: Tensor) -> Tensor | None:
-        """Rebuild the input from one class's pose, or each of ``(batch, objects)`` in turn."""
-        if labels.ndim == 1:
-            return self.decoder(poses * class_mask(labels, self.num_classes)[..., None])
+        """Rebuild the input from one class's pose, or each of ``(batch, objects)`` in turn.
+
+        One-hot, multi-hot and soft rows weigh the poses, and give one reconstruction.
+        """
+        if labels.ndim == 1 or has_class_columns(labels, self.num_classes):
+            mask = class_mask(labels, self.num_classes).to(poses.dtype)
+            return self.decoder(poses * mask[..., None])
         rebuilt = self.decode(poses.repeat_interleave(labels.shape[1], dim=0), labels.flatten())
         return None if rebuilt is None else rebuilt.unflatten(0, labels.shape)
 

@@ -29,5 +29,5 @@ class CrossEntropyLoss(Loss):
         else:
             logits = widened(output.logits)
         present = class_mask(targets, logits.shape[1]).to(logits.dtype)
-        shares = present / present.sum(dim=1, keepdim=True)
+        shares = present / present.sum(dim=1, keepdim=True).clamp(min=1e-12)
         return F.cross_entropy(logits, shares, label_smoothing=self.label_smoothing)

@@ -1,6 +1,5 @@
 """The margin loss."""
 
-import torch
 from torch import Tensor
 
 from capsule_zoo import Loss, Output
@@ -41,7 +40,9 @@ class MarginLoss(Loss):
 
     def forward(self, output: Output, targets: Tensor, progress: float) -> Tensor:
         scores = widened(output.scores)
-        present = class_mask(targets, scores.shape[1])
-        shortfall = torch.where(present, self.upper - scores, scores - self.lower).relu()
-        cost = shortfall.square() if self.squared else shortfall
-        return torch.where(present, cost, self.absent_weight * cost).sum(dim=1).mean()
+        present = class_mask(targets, scores.shape[1]).to(scores.dtype)
+        power = 2 if self.squared else 1
+        too_short = (self.upper - scores).relu() ** power
+        too_long = (scores - self.lower).relu() ** power
+        costs = present * too_short + self.absent_weight * (1 - present) * too_long
+        return costs.sum(dim=1).mean()

@@ -10,8 +10,8 @@ class SpreadLoss(Loss):
     """Push the target's score above every other by a margin that widens during training.
 
     ``L = sum_{k != t} max(0, m - (a_t - a_k))^2``, where ``m`` rises linearly. With several
-    objects, the sum is over each present ``t`` and absent ``k``. Hinton, Sabour and Frosst (2018),
-    Matrix Capsules with EM Routing.
+    objects, the sum is over each present ``t`` and absent ``k``, weighed by ``y_t (1 - y_k)`` if
+    the targets are soft. Hinton, Sabour and Frosst (2018), Matrix Capsules with EM Routing.
 
     Args:
         first_margin: The margin when training starts. A small one keeps capsules from dying early.
@@ -30,6 +30,9 @@ class SpreadLoss(Loss):
     def forward(self, output: Output, targets: Tensor, progress: float) -> Tensor:
         scores = widened(output.scores)
         margin = self.first_margin + (self.last_margin - self.first_margin) * progress
-        wanted = scores.gather(1, targets if targets.ndim == 2 else targets[:, None])
-        costs = (margin - wanted[:, :, None] + scores[:, None]).relu().square().sum(dim=1)
-        return costs.masked_fill(class_mask(targets, scores.shape[1]), 0).sum(dim=1).mean()
+        present = class_mask(targets, scores.shape[1]).to(scores.dtype)
+        most_objects = 1 if targets.ndim == 1 else min(targets.shape[1], scores.shape[1])
+        shares, wanted = present.topk(most_objects)
+        costs = (margin - scores.gather(1, wanted)[:, :, None] + scores[:, None]).relu().square()
+        costs = costs.scatter(2, wanted[:, :, None], 0.0)
+        return (shares[:, :, None] * costs * (1 - present[:, None])).sum(dim=(1, 2)).mean()
