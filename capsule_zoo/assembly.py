@@ -11,7 +11,7 @@ from capsule_zoo.config import Sections, merge, model_sections, sections_from
 from capsule_zoo.contracts import InputShape
 from capsule_zoo.errors import InputError, TooSmallError
 from capsule_zoo.files import StrPath
-from capsule_zoo.memory import require_memory
+from capsule_zoo.memory import TRAINING_BYTES, require_memory
 from capsule_zoo.model import Model
 from capsule_zoo.options import convert_option
 from capsule_zoo.parts import SLOTS, Parts, choose_parts
@@ -64,11 +64,11 @@ class Blueprint:
         outline = self._outline(input_shape, num_classes)
         if outline is not None:
             count = sum(parameter.numel() for parameter in outline.parameters())
-            # Training also keeps a gradient and two Adam moments for each weight.
             require_memory(
-                count * (16 if training else 4),
+                count * (TRAINING_BYTES if training else 4),
                 f"The model '{self.model.name}', with {count:,} parameters for this input,",
-                "Use a smaller input, or fewer or smaller capsules.",
+                "Use a smaller input (for pictures: --set data.image_size=32), or fewer or "
+                "smaller capsules.",
             )
         try:
             return self.model.build(input_shape, num_classes, self.parts)

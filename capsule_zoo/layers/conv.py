@@ -98,7 +98,7 @@ class ConvCapsules(RoutedLayer):
             return None
         if torch.compiler.is_compiling() or torch.jit.is_tracing() or not children.pose.is_cpu:
             return None
-        if self._fusable and self.backend != "reference":
+        if self.fusable and self.backend != "reference":
             return None
         in_capsules, _, out_capsules, out_dim = self.shape
         return max(1, _VOTES_AT_ONCE // (positions * in_capsules * out_capsules * out_dim))

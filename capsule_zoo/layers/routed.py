@@ -61,16 +61,16 @@ class RoutedLayer(nn.Module):
         self.bounded: bool = chosen_squash is None or chosen_squash.cls.bounded
         """Whether the activations lie in [0, 1] and can serve as class scores."""
         self.matrix = matrix
-        self._fusable, self._routing_name = True, chosen.name
+        self.fusable, self.routing_name = True, chosen.name
         self._recording: Recording | None = None
         if not has_fast_path(chosen.cls):
             self._store_votes("it has no route() of its own")
 
     def _store_votes(self, reason: str) -> None:
-        self._fusable = False
+        self.fusable = False
         if self.backend not in ("auto", "reference"):
             raise InputError(
-                f"The routing '{self._routing_name}' needs the stored votes, as {reason}, so it "
+                f"The routing '{self.routing_name}' needs the stored votes, as {reason}, so it "
                 f"cannot run on the '{self.backend}' backend. Use 'auto' or 'reference'."
             )
 
@@ -93,7 +93,7 @@ class RoutedLayer(nn.Module):
 
     def backend_for(self, poses: Tensor, weight: Tensor) -> str:
         """Return the backend that would route these children."""
-        if not self._fusable or self._recording is not None:
+        if not self.fusable or self._recording is not None:
             return "reference"
         return choose_backend(self.backend, poses, weight)
 
