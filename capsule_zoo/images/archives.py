@@ -1,8 +1,6 @@
 """Images in a NumPy ``.npz`` archive."""
 
-import zipfile
-import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -24,40 +22,43 @@ _PATTERNS = (
 # A scene may be stored under these names too, so they alone prove nothing.
 _VAGUE_IMAGES = ("x", "data", "arr_0")
 _LABELS = ("labels", "y", "label", "targets", "target", "arr_1")
-_UNREADABLE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
-
-Shapes = Mapping[str, tuple[int, ...]]
 
 
 def holds_images(path: Path) -> bool:
     """Whether an archive holds images and not a cube. A damaged one is left to the scene reader."""
     try:
-        shapes = _shapes(path)
-        pairs = _pairs(shapes)
+        pairs = _pairs(_list_arrays(path))
         if not pairs:
             return False
-        images, labels = next(iter(pairs.values()))
-        shape = shapes[images]
-        if images.lower() not in _VAGUE_IMAGES or (len(shape) == 4 and shape[0] > 1):
+        images_key, labels_key = next(iter(pairs.values()))
+        if images_key.lower() not in _VAGUE_IMAGES:
             return True
-        if len(shape) != 3 or labels is None or shapes[labels] not in (shape[:1], (shape[0], 1)):
+        shape = _read(path, images_key).shape
+        if len(shape) == 4 and shape[0] > 1:
+            return True
+        if len(shape) != 3 or labels_key is None:
             return False
-        # Beside a cube with its bands first, an unnamed vector is its wavelengths: no repeats.
-        return labels != "arr_1" or len(np.unique(_read(path, labels))) < shape[0]
-    except _UNREADABLE:
+        labels = _read(path, labels_key)
+    except InputError:
         return False
+    if labels.shape in (shape[:1], (shape[0], 1)):
+        # Beside a cube with its bands first, an unnamed vector is its wavelengths: no repeats.
+        return labels_key != "arr_1" or len(np.unique(labels)) < shape[0]
+    if labels.ndim != 2 or len(labels) != shape[0]:
+        return False
+    if labels.shape not in (shape[:2], shape[1:], shape[::2]):
+        return True
+    # The table could be a label map, but no map has exactly one pixel, of class 1, in each row.
+    return bool(np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all())
 
 
 def read_archive(path: Path, *, need_labels: bool, channels: int | None) -> ImageData:
     """Read every part of an archive."""
-    try:
-        shapes = _shapes(path)
-    except _UNREADABLE as error:
-        raise InputError(f"{path}: is not a whole .npz file ({error}). Save it again.") from error
-    pairs = _pairs(shapes)
+    keys = _list_arrays(path)
+    pairs = _pairs(keys)
     if not pairs:
         raise InputError(
-            f"{path}: no images among its arrays ({', '.join(shapes) or 'none'}). Name them "
+            f"{path}: no images among its arrays ({', '.join(keys) or 'none'}). Name them "
             "'images' and 'labels', or 'x_train', 'y_train', 'x_test' and 'y_test'."
         )
     images = {}
@@ -66,7 +67,7 @@ def read_archive(path: Path, *, need_labels: bool, channels: int | None) -> Imag
         array = as_images(_read(path, key), origin, channels=channels)
         images[part] = with_channels(array, channels, origin)
     if len({array.shape[1:] for array in images.values()}) > 1:
-        sizes = ", ".join(f"'{key}' is {shapes[key]}" for key, _ in pairs.values())
+        sizes = ", ".join(f"'{key}' is {images[part].shape}" for part, (key, _) in pairs.items())
         raise InputError(f"{path}: {sizes}. Give all the images one size.")
     if len({array.dtype for array in images.values()}) > 1:
         images = {
@@ -74,7 +75,8 @@ def read_archive(path: Path, *, need_labels: bool, channels: int | None) -> Imag
             for part, array in images.items()
         }
     if not need_labels:
-        names = tuple(f"{key}[{row}]" for key, _ in pairs.values() for row in range(shapes[key][0]))
+        counts = {key: len(images[part]) for part, (key, _) in pairs.items()}
+        names = tuple(f"{key}[{row}]" for key, count in counts.items() for row in range(count))
         return unlabelled(np.concatenate(list(images.values())), names, str(path))
     parts = {
         part: Part(images[part], _labels(path, key, labels, len(images[part])))
@@ -97,23 +99,17 @@ def arranged(parts: dict[str, Part], path: Path) -> dict[str, Part]:
     return parts
 
 
-def _shapes(path: Path) -> dict[str, tuple[int, ...]]:
-    """Return each array's shape from its header, without reading its values."""
-    shapes = {}
-    with zipfile.ZipFile(path) as archive:
-        for name in archive.namelist():
-            if name.endswith(".npy"):
-                with archive.open(name) as member:
-                    old = np.lib.format.read_magic(member) == (1, 0)
-                    header = np.lib.format.read_array_header_1_0
-                    header = header if old else np.lib.format.read_array_header_2_0
-                    shapes[name.removesuffix(".npy")] = header(member)[0]
-    return shapes
+def _list_arrays(path: Path) -> list[str]:
+    try:
+        with np.load(path, mmap_mode="r", allow_pickle=False) as archive:
+            return archive.files
+    except Exception as error:  # zipfile, zlib and NumPy each have errors of their own.
+        raise InputError(f"{path}: is not a whole .npz file ({error}). Save it again.") from error
 
 
-def _pairs(shapes: Shapes) -> dict[str, tuple[str, str | None]]:
+def _pairs(names: Iterable[str]) -> dict[str, tuple[str, str | None]]:
     """Return the names of each part's images, and of its labels if it has any."""
-    keys = {key.lower(): key for key in shapes}
+    keys = {key.lower(): key for key in names}
     if "cube" in keys:
         return {}
     pairs = {
@@ -132,8 +128,12 @@ def _pairs(shapes: Shapes) -> dict[str, tuple[str, str | None]]:
 def _read(path: Path, key: str) -> NDArray[Any]:
     try:
         with np.load(path, allow_pickle=False) as archive:
-            return archive[key]
-    except _UNREADABLE as error:
+            return np.asarray(archive[key])
+    except MemoryError as error:
+        raise InputError(
+            f"{path}: '{key}' is too large for memory. Save fewer or smaller images."
+        ) from error
+    except Exception as error:
         raise InputError(
             f"{path}: '{key}' cannot be read ({error}). Save it again as an array of numbers or "
             "text, with all images of one size."
@@ -153,14 +153,13 @@ def _labels(path: Path, images: str, key: str | None, count: int) -> NDArray[Any
             "per image."
         )
     if labels.dtype.kind in "SU":
-        text = np.char.decode(labels, "utf-8", "replace") if labels.dtype.kind == "S" else labels
-        labels = numbers_if_possible(text)
+        if labels.dtype.kind == "S":
+            labels = np.char.decode(labels, "utf-8", "backslashreplace")
+        labels = numbers_if_possible(labels)
     elif labels.dtype.kind not in "biuf" or not (np.isfinite(labels) & (labels % 1 == 0)).all():
         raise InputError(f"{origin}: labels must be whole numbers or text, with none missing.")
     else:
         labels = labels.astype(np.int64)
-        if labels.min() < 0:
-            notice(f"{origin}: {labels.min()} is taken as a class. Remove any unlabelled images.")
     return labels if labels.ndim == 1 else _per_object(labels, origin)
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from capsule_zoo.memory import require_memory
 # A lone TIFF is a scene, but in a folder it is a picture like any other.
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".pgm", ".ppm", ".pbm")
 _FOLDER_SUFFIXES = (*PICTURE_SUFFIXES, ".tif", ".tiff")
+_ORIENTATION = 0x0112
 _PARTS = (
     dict.fromkeys(("train", "training"), "train")
     | dict.fromkeys(("val", "valid", "validation"), "validation")
@@ -53,7 +55,7 @@ def read_pictures(
         raise InputError(f"{path}: holds no pictures ({' '.join(_FOLDER_SUFFIXES)}).")
     if others := [file for file in found if not is_picture(file)]:
         notice(f"{path}: skipping {len(others)} file(s) that are not pictures, like {others[0]}.")
-    names = np.array([file.relative_to(root).as_posix() for file in files])
+    names = np.array([_printable_name(file, root) for file in files])
     if not need_labels:
         return unlabelled(_stack(files, path, channels, size), tuple(names.tolist()), str(path))
     roles, classes = _roles_and_classes(path, names.tolist())
@@ -63,6 +65,23 @@ def read_pictures(
         rows = roles == role
         parts[role] = Part(images[rows], classes[rows], tuple(names[rows].tolist()))
     return labelled(arranged(parts, path), str(path))
+
+
+def survey_pictures(folder: Path) -> tuple[list[tuple[int, int]], int]:
+    """Return each picture's upright height and width, and the number of classes, from headers."""
+    files = [file for file in files_in(folder) if is_picture(file)]
+    _, classes = _roles_and_classes(folder, [_printable_name(file, folder) for file in files])
+    sizes = []
+    for file in files:
+        with _open_picture(file) as picture:
+            is_turned = picture.getexif().get(_ORIENTATION) in (5, 6, 7, 8)
+            sizes.append(picture.size if is_turned else (picture.height, picture.width))
+    return sizes, len(set(classes.tolist()))
+
+
+def _printable_name(file: Path, root: Path) -> str:
+    """Spell the bytes that are not UTF-8 as escapes, so that any table or page can hold them."""
+    return os.fsencode(file.relative_to(root).as_posix()).decode("utf-8", "backslashreplace")
 
 
 def _visible(name: str) -> bool:
@@ -94,13 +113,15 @@ def _roles_and_classes(path: Path, names: Sequence[str]) -> tuple[NDArray[Any], 
 def _stack(
     files: Sequence[Path], path: Path, channels: int | None, size: tuple[int, int] | None
 ) -> NDArray[Any]:
-    pictures = [_decode(files[0], size)]
-    first = pictures[0].shape
+    sample = _decode(files[0], None)
+    height, width = size or sample.shape[1:]
     require_memory(
-        2 * len(files) * pictures[0].nbytes,
-        f"{path}, with {len(files):,} pictures of {first[1]}x{first[2]},",
+        2 * len(files) * len(sample) * height * width * sample.itemsize,
+        f"{path}, with {len(files):,} pictures of {height}x{width},",
         "Make the pictures smaller: --set data.image_size=32",
     )
+    pictures = [_decode(files[0], size)]
+    first = pictures[0].shape
     for file in files[1:]:
         pictures.append(_decode(file, size))
         if (shape := pictures[-1].shape)[1:] != first[1:]:
@@ -116,20 +137,28 @@ def _stack(
     return with_channels(np.stack(pictures), channels, str(path))
 
 
-def _decode(file: Path, size: tuple[int, int] | None) -> NDArray[Any]:
-    """Return a picture as a viewer shows it: (1 or 3, height, width), upright, over black."""
-    from PIL import Image, ImageOps
+@contextmanager
+def _open_picture(file: Path) -> Iterator[Any]:
+    from PIL import Image
 
     try:
         with Image.open(file) as opened:
-            # A camera's MPO file is a JPEG with previews as further frames.
-            frames = 1 if opened.format == "MPO" else getattr(opened, "n_frames", 1)
-            picture = ImageOps.exif_transpose(opened)
-            picture.load()
+            yield opened
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(
             f"{file}: cannot be read as a picture ({error}). Replace it or remove it."
         ) from error
+
+
+def _decode(file: Path, size: tuple[int, int] | None) -> NDArray[Any]:
+    """Return a picture as a viewer shows it: (1 or 3, height, width), upright, over black."""
+    from PIL import Image, ImageOps
+
+    with _open_picture(file) as opened:
+        # A camera's MPO file is a JPEG with previews as further frames.
+        frames = 1 if opened.format == "MPO" else getattr(opened, "n_frames", 1)
+        picture = ImageOps.exif_transpose(opened)
+        picture.load()
     if frames > 1:
         raise InputError(f"{file}: has {frames} frames. Save one picture per file, or use an .npz.")
     if picture.mode.startswith(("I", "F")):
