@@ -22,7 +22,7 @@ def _empty_maps(like: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def _empty_output(
-    images: Tensor, weight: Tensor, bias: Tensor | None, stride: int, padding: list[int]
+    images: Tensor, weight: Tensor, bias: Tensor | None, stride: int, padding: Sequence[int]
 ) -> Tensor:
     return _empty_maps(images, native.output_shape(images, weight, stride, padding))
 
@@ -42,7 +42,7 @@ def _needed(ctx: Any) -> list[bool]:
 
 @torch.library.custom_op("capsule_zoo::winograd_conv2d", mutates_args=(), device_types="cpu")
 def winograd_conv2d(
-    images: Tensor, weight: Tensor, bias: Tensor | None, stride: int, padding: list[int]
+    images: Tensor, weight: Tensor, bias: Tensor | None, stride: int, padding: Sequence[int]
 ) -> Tensor:
     """Return ``conv2d(images, weight, bias, stride, padding)``."""
     output = _empty_output(images, weight, bias, stride, padding)
@@ -51,7 +51,12 @@ def winograd_conv2d(
 
 
 def _empty_winograd_gradients(
-    grad: Tensor, images: Tensor, weight: Tensor, stride: int, padding: list[int], need: list[bool]
+    grad: Tensor,
+    images: Tensor,
+    weight: Tensor,
+    stride: int,
+    padding: Sequence[int],
+    need: Sequence[bool],
 ) -> tuple[Tensor, Tensor]:
     return (
         _empty_maps(images, images.shape) if need[0] else images.new_empty(0),
@@ -63,7 +68,12 @@ def _empty_winograd_gradients(
     "capsule_zoo::winograd_conv2d_backward", mutates_args=(), device_types="cpu"
 )
 def winograd_conv2d_backward(
-    grad: Tensor, images: Tensor, weight: Tensor, stride: int, padding: list[int], need: list[bool]
+    grad: Tensor,
+    images: Tensor,
+    weight: Tensor,
+    stride: int,
+    padding: Sequence[int],
+    need: Sequence[bool],
 ) -> tuple[Tensor, Tensor]:
     """Return the gradients of the images and the weight; one that is not needed is empty."""
     grad_images = buffers.maps(images.shape) if need[0] else images.new_empty(0)
@@ -110,7 +120,7 @@ def _winograd_gradients(ctx: Any, grad: Tensor) -> Gradients:
 
 @torch.library.custom_op("capsule_zoo::rectified_conv2d", mutates_args=(), device_types="cpu")
 def rectified_conv2d(
-    images: Tensor, weight: Tensor, bias: Tensor | None, stride: int, padding: list[int]
+    images: Tensor, weight: Tensor, bias: Tensor | None, stride: int, padding: Sequence[int]
 ) -> Tensor:
     """Return ``relu(conv2d(images, weight, bias, stride, padding))``."""
     output = buffers.maps(native.output_shape(images, weight, stride, padding))
@@ -119,7 +129,12 @@ def rectified_conv2d(
 
 
 def _empty_rectified_gradients(
-    grad: Tensor, output: Tensor, images: Tensor, weight: Tensor, stride: int, padding: list[int]
+    grad: Tensor,
+    output: Tensor,
+    images: Tensor,
+    weight: Tensor,
+    stride: int,
+    padding: Sequence[int],
 ) -> Tensor:
     return weight.new_empty(weight.shape[0], weight[0].numel() + 1)
 
@@ -128,7 +143,12 @@ def _empty_rectified_gradients(
     "capsule_zoo::rectified_conv2d_backward", mutates_args=(), device_types="cpu"
 )
 def rectified_conv2d_backward(
-    grad: Tensor, output: Tensor, images: Tensor, weight: Tensor, stride: int, padding: list[int]
+    grad: Tensor,
+    output: Tensor,
+    images: Tensor,
+    weight: Tensor,
+    stride: int,
+    padding: Sequence[int],
 ) -> Tensor:
     """Return, for each filter, the gradients of its weights and then that of its bias."""
     sums = _empty_rectified_gradients(grad, output, images, weight, stride, padding)
