@@ -6,6 +6,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from capsule_zoo.contracts import Capsules
 from capsule_zoo.errors import InputError
-from capsule_zoo.files import StrPath, atomic_path, require_writable, user_path
+from capsule_zoo.files import Output, StrPath, atomic_path, claim_outputs, user_path
 from capsule_zoo.layers.routed import RoutedLayer, compete_locally
 from capsule_zoo.registry import entry_for_class
 from capsule_zoo.runs.saved import Classifier, load
@@ -46,7 +47,7 @@ class _RoutingAlone(nn.Module):
         return routed.pose * routed.activation[..., None]
 
 
-def export_onnx(run: StrPath, out: StrPath) -> dict[str, Any]:
+def export_onnx(run: StrPath, out: StrPath, *, force: bool = False) -> dict[str, Any]:
     """Write the loaded model, preprocessing included, with ``scores`` as its output.
 
     Only the batch axis is dynamic. The file's metadata holds ``class_ids`` and ``class_names``.
@@ -55,8 +56,18 @@ def export_onnx(run: StrPath, out: StrPath) -> dict[str, Any]:
     out = user_path(out)
     if out.suffix.lower() != ".onnx":
         raise InputError(f"{out}: is not an ONNX file's name. End it in .onnx.")
-    require_writable(out.parent)
     runtime = _require_extra()
+    with claim_outputs([Output(out, _is_exported)], force=force):
+        return _export(run, out, runtime)
+
+
+def _is_exported(path: Path) -> bool:
+    model = importlib.import_module("onnx").load(path, load_external_data=False)
+    has_classes = {entry.key for entry in model.metadata_props} >= {"class_ids", "class_names"}
+    return has_classes and [output.name for output in model.graph.output] == ["scores"]
+
+
+def _export(run: StrPath, out: Path, runtime: Any) -> dict[str, Any]:
     classifier = load(run, backend="reference")
     scores = _Scores(classifier).eval()
     try:

@@ -24,6 +24,7 @@ from capsule_zoo.files import StrPath, require_writable, user_path, write_json, 
 from capsule_zoo.progress import Progress, silent
 from capsule_zoo.reports.comparison_report import write_comparison_report
 from capsule_zoo.runs import folder as files
+from capsule_zoo.runs.task import optional_step
 from capsule_zoo.runs.training import run_training
 from capsule_zoo.training.devices import choose_device
 from capsule_zoo.training.interrupts import Interrupted
@@ -68,7 +69,7 @@ def compare(
         seeds: How many seeds each variant gets, counted up from ``seed``; 3 by default.
         out: The folder; by default ``runs/compare-<data>-<n>``. Runs that it holds are reused.
         resume: A comparison to carry on with, whose arguments need not be given again.
-        force: Discard the runs that ``out`` holds.
+        force: Replace the runs that ``out`` holds.
         devices: How many processes share out the runs.
         progress: Called as the work advances.
         arguments: Any other argument of ``train``.
@@ -90,12 +91,15 @@ def compare(
     ):
         shared = ""
         if world.is_main:
-            require_writable(folder or "runs")
+            require_writable(folder or files.DEFAULT_PARENT)
+            if folder is not None:
+                stack.enter_context(stored.claim_comparison(folder, force=force))
             trials, buffers = settle(variants, progress)
             for trial in trials if (devices or 1) > 1 else ():
                 require_shareable(trial.config)
-            folder = folder or files.new_folder("compare", trials[0].config["data"]["source"])
-            stack.enter_context(files.claimed(folder))
+            if folder is None:
+                folder = files.new_folder("compare", trials[0].config["data"]["source"])
+                stack.enter_context(stored.claim_comparison(folder, force=False))
             settled = {v.folder: asdict(trial) for v, trial in zip(variants, trials, strict=True)}
             stored.begin(folder, request, settled, force=force)
             summarise = partial(stored.write_summary, folder, request, variants, numbers, settled)
@@ -122,7 +126,10 @@ def compare(
         if not world.is_main:
             return ComparisonResult(folder, {})
         summary = summarise()
-        write_comparison_report(folder / files.REPORT, summary)
+        if not any(run["error"] for row in summary["variants"] for run in row["runs"]):
+            stored.discard_replaced(folder)
+        with optional_step(files.REPORT, summary):
+            write_comparison_report(folder / files.REPORT, summary)
         return ComparisonResult(folder, summary)
 
 
@@ -153,14 +160,17 @@ def _attempt(folder: Path, variant: Variant, title: str, progress: Progress) -> 
     run = folder / stored.run_folder(variant, variant.seed)
     try:
         (run / stored.ERROR).unlink(missing_ok=True)
-        if not files.is_finished(run):
-            is_begun = (run / files.CHECKPOINT).exists()
+        metrics, is_begun = files.read_metrics(run), files.has_weights(run)
+        if metrics is None:
             run_training(variant.sections, run, is_begun, not is_begun, devices=1, progress=report)
+        elif "collapsed" in metrics:
+            raise RunError(metrics["collapsed"])
         report("Diagnosing", 0, None)
         write_json(run / stored.DIAGNOSTICS, diagnose_run(run, choose_device(variant.device)))
     except Exception as error:  # A plugin may raise anything.
         kind = "" if isinstance(error, InputError | RunError) else f"{type(error).__name__}: "
-        stage = "Trained, but not diagnosed. " if files.is_finished(run) else ""
+        metrics = files.read_metrics(run)
+        stage = "Trained, but not diagnosed. " if metrics and "collapsed" not in metrics else ""
         cause = " ".join(f"{stage}{kind}{error}".split())
         write_text(run / stored.ERROR, f"{cause}\n\n{traceback.format_exc()}")
         notice(f"{title} failed, and the others go on. See {run / stored.ERROR}")

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,10 @@ from capsule_zoo.evaluation.metrics import FIGURES
 from capsule_zoo.evaluation.paired import paired_difference, spread, verdict
 from capsule_zoo.evaluation.tables import as_csv, as_markdown
 from capsule_zoo.evaluation.variants import Request, Variant
-from capsule_zoo.files import write_json, write_text
+from capsule_zoo.files import Claim, Output, begins_with, claim_outputs, write_json, write_text
+from capsule_zoo.reports.privacy import hide_folders
 from capsule_zoo.runs import folder as files
+from capsule_zoo.runs.fingerprints import is_same_data
 
 REQUEST = "request.json"
 SUMMARY = "comparison.json"
@@ -27,7 +29,7 @@ ERROR = "error.txt"
 _FREE = {"data.source", "data.directory", "data.labels", "data.split", "train.device"}
 
 Settled = Mapping[str, Mapping[str, Any]]
-"""By variant folder: the ``config`` of its first seed, and a digest of its data and ``split``."""
+"""By variant folder: its first seed's ``config``, and digests of its ``split`` and ``code``."""
 
 
 def run_folder(variant: Variant, seed: int) -> Path:
@@ -37,7 +39,7 @@ def run_folder(variant: Variant, seed: int) -> Path:
 
 def is_complete(run: Path) -> bool:
     """Whether a run has been trained, tested and diagnosed."""
-    return files.is_finished(run) and (run / DIAGNOSTICS).is_file()
+    return files.read_metrics(run) is not None and _read_diagnostics(run) is not None
 
 
 def read_request(folder: Path) -> Request:
@@ -47,24 +49,53 @@ def read_request(folder: Path) -> Request:
     return Request(**_record(folder)["request"])
 
 
+def claim_comparison(folder: Path, *, force: bool) -> AbstractContextManager[Claim]:
+    """Hold the comparison's own files. To carry on with one replaces nothing but its summaries."""
+    request = Output(folder / REQUEST, begins_with(rb'\{\n  "format_version": \d+,\n  "request":'))
+    goes_on = request.is_ours()
+
+    def summary(name: str, start: bytes) -> Output:
+        """Beside a request, a summary that was cut short is ours too."""
+        return Output(folder / name, lambda path: goes_on and start.startswith(_head(path, start)))
+
+    outputs = [
+        request,
+        summary(SUMMARY, b'{\n  "format_version"'),
+        summary(CSV, b"variant,"),
+        summary(MARKDOWN, b"## "),
+        Output(folder / files.REPORT, lambda path: goes_on and files.is_page(path)),
+    ]
+    return claim_outputs(outputs, force=force or goes_on, refusal=files.describe_run(folder))
+
+
 def begin(folder: Path, request: Request, settled: Settled, *, force: bool) -> None:
     """Record the request, once it is plain that the runs already in ``folder`` belong to it."""
-    earlier: Settled = {}
+    record: dict[str, Any] = {}
+    try:
+        record = _record(folder) if (folder / REQUEST).exists() else {}
+    except InputError:
+        if not force:
+            raise
+    earlier, replaced = record.get("variants", {}), record.get("replaced", [])
     if force:
-        with suppress(InputError):
-            earlier = _record(folder)["variants"]
-        _remove_runs(folder, {*earlier, *settled})
+        replaced = sorted({*replaced, *earlier, *settled})
+        _set_runs_aside(folder, replaced)
         earlier = {}
-    elif (folder / REQUEST).exists():
-        earlier = _record(folder)["variants"]
-    else:
-        files.check_destination(folder, force=False)
     for name, now in settled.items():
-        if any((folder / name).glob(f"seed-*/{files.CONFIG}")):
+        if any(map(files.has_weights, (folder / name).glob("seed-*/"))):
             _require_same(folder, name, earlier.get(name), now)
     (folder / files.REPORT).unlink(missing_ok=True)
     record = {"request": asdict(request.anchored()), "variants": {**earlier, **settled}}
-    write_json(folder / REQUEST, {"format_version": FORMAT_VERSION, **record})
+    write_json(folder / REQUEST, {"format_version": FORMAT_VERSION, **record, "replaced": replaced})
+
+
+def discard_replaced(folder: Path) -> None:
+    """Remove the runs that ``force`` set aside, and leave any file that the user has added."""
+    for run in _list_runs(folder, _record(folder).get("replaced", [])):
+        files.discard_previous(run)
+        with suppress(OSError):
+            run.rmdir()
+            run.parent.rmdir()
 
 
 def write_summary(
@@ -92,7 +123,7 @@ def write_summary(
     }
     write_json(folder / SUMMARY, summary)
     write_text(folder / CSV, as_csv(summary))
-    write_text(folder / MARKDOWN, as_markdown(summary))
+    write_text(folder / MARKDOWN, as_markdown(hide_folders(summary)))
     return summary
 
 
@@ -103,14 +134,12 @@ def _variant_row(
     for seed in seeds:
         place = run_folder(variant, seed)
         run, figures, error = folder / place, {}, None
-        if files.is_finished(run):
-            metrics = _read_json(run / files.METRICS)
+        if metrics := files.read_metrics(run):
             figures, parameters = _figures(metrics), metrics["parameters"]
-            if (run / DIAGNOSTICS).is_file():
-                figures |= _read_json(run / DIAGNOSTICS)
+            figures |= _read_diagnostics(run) or {}
         # Another process may be just starting this run again.
         with suppress(FileNotFoundError, NotADirectoryError):
-            error = (run / ERROR).read_text("utf-8").partition("\n")[0]
+            error = (run / ERROR).read_text("utf-8", "replace").partition("\n")[0]
         runs.append({"seed": seed, "folder": place.as_posix(), "error": error})
         found.append(figures)
     names = dict.fromkeys(k for figures in found for k, v in figures.items() if v is not None)
@@ -145,8 +174,13 @@ def _require_same(
         old, new = (_options(facts["config"]) for facts in (before, now))
         if changed := [key for key in old | new if old.get(key) != new.get(key)]:
             difference = f"{changed[0]}={old.get(changed[0])}, not {new.get(changed[0])}"
-        elif before["split"] != now["split"]:
+        elif not is_same_data(before["split"], now["split"]):
             difference = "other data, other labels or another split"
+        elif edited := [k for k, v in before.get("code", {}).items() if now["code"].get(k) != v]:
+            raise InputError(
+                f"{folder / name}: holds runs made before the code of the {edited[0]} changed. "
+                "Delete that folder to train this variant again, or start afresh with --force."
+            )
         else:
             return
     raise InputError(
@@ -161,27 +195,41 @@ def _options(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _record(folder: Path) -> dict[str, Any]:
-    record = _read_json(folder / REQUEST)
-    require_format(record.get("format_version"), folder / REQUEST)
+    path = folder / REQUEST
+    try:
+        record = dict(json.loads(path.read_text("utf-8")))
+        Request(**record["request"])
+    except (OSError, ValueError, TypeError, KeyError) as error:
+        raise InputError(
+            f"{path}: is damaged ({error}). Copy it again, or start afresh with --out and --force."
+        ) from error
+    require_format(record.get("format_version"), path)
     return record
 
 
-def _remove_runs(folder: Path, variants: Collection[str]) -> None:
-    """Remove what those variants' runs wrote, and leave any file that the user has added."""
-    for run in [run for run in folder.glob("*/seed-*/") if run.parent.name in variants]:
-        with files.claimed(run):
-            files.remove_run(run)
+def _list_runs(folder: Path, variants: Collection[str]) -> list[Path]:
+    return [run for run in folder.glob("*/seed-*/") if run.parent.name in variants]
+
+
+def _set_runs_aside(folder: Path, variants: Collection[str]) -> None:
+    runs = _list_runs(folder, variants)
+    for run in runs:
+        with files.claim_run(run, force=True):
+            pass  # Every refusal comes before any run is moved.
+    for run in runs:
+        with files.claim_run(run, force=True):
             for name in (DIAGNOSTICS, ERROR):
                 (run / name).unlink(missing_ok=True)
-        with suppress(OSError):
-            run.rmdir()
-            run.parent.rmdir()
+            files.make_room(run)
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def _read_diagnostics(run: Path) -> dict[str, Any] | None:
     try:
-        return dict(json.loads(path.read_text("utf-8")))
-    except (OSError, ValueError, TypeError) as error:
-        raise InputError(
-            f"{path}: is damaged ({error}). Remove its folder, and run the comparison again."
-        ) from error
+        return dict(json.loads((run / DIAGNOSTICS).read_text("utf-8")))
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def _head(path: Path, like: bytes) -> bytes:
+    with path.open("rb") as file:
+        return file.read(len(like))

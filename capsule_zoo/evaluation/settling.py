@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from capsule_zoo.errors import InputError, notice
+from capsule_zoo.evaluation.code_digest import digest_code
 from capsule_zoo.evaluation.variants import Variant
 from capsule_zoo.progress import Progress
 from capsule_zoo.runs.checkpoint import require_tensorboard
@@ -28,11 +29,13 @@ class Trial:
     Attributes:
         split: A digest of the data, and of which samples train and which are tested.
         own_buffer: The buffer of its ``blocks:`` split, if that was left to follow its window.
+        code: A digest of each component's code.
     """
 
     config: dict[str, Any]
     split: str
     own_buffer: int | None
+    code: dict[str, str]
 
 
 def settle(variants: Sequence[Variant], progress: Progress) -> tuple[list[Trial], list[int | None]]:
@@ -72,7 +75,8 @@ def _try(variant: Variant) -> Trial:
         config["data"]["buffer"] is None and parse_split(config["data"]["split"]).kind == "blocks"
     )
     window = plan.classifier.input_shape[1]
-    return Trial(config, plan.task.fingerprint + tested, window if follows else None)
+    code = digest_code(config["providers"])
+    return Trial(config, plan.task.fingerprint + tested, window if follows else None, code)
 
 
 def _test_digest(task: Task) -> str:

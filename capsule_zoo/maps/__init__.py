@@ -3,11 +3,12 @@
 from capsule_zoo.maps.area import pixel_area
 from capsule_zoo.maps.colours import palette
 from capsule_zoo.maps.figure import save_map_figure
-from capsule_zoo.maps.writers import check_map_path, confidence_writer, map_writer
+from capsule_zoo.maps.writers import check_map_path, confidence_writer, list_map_outputs, map_writer
 
 __all__ = [
     "check_map_path",
     "confidence_writer",
+    "list_map_outputs",
     "map_writer",
     "palette",
     "pixel_area",

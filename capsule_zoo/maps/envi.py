@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from capsule_zoo.errors import InputError
+from capsule_zoo.files import Output, begins_with
 from capsule_zoo.maps.colours import palette
 from capsule_zoo.maps.crs import map_crs, utm_zone
 from capsule_zoo.maps.raster import Raster
@@ -23,6 +24,26 @@ def binary_path(header: Path) -> Path:
     """Return where the values of ``map.hdr`` or ``map.img.hdr`` go: ``map.img``."""
     stem = header.with_suffix("")
     return stem if stem.suffix.lower() in _BINARY_SUFFIXES else header.with_suffix(".img")
+
+
+def list_outputs(header: Path) -> list[Output]:
+    """Return the header, the values, and the statistics that a GIS may have left beside them."""
+    binary, stem = binary_path(header), header.with_suffix("")
+    # A header finds its values by name, so a namesake would be read by mistake.
+    rivals = {stem, Path(f"{binary}.hdr"), binary.with_suffix(".hdr")}
+    rivals |= {Path(f"{stem}{suffix}") for suffix in _BINARY_SUFFIXES}
+    if taken := sorted(rival for rival in rivals - {header, binary} if rival.is_file()):
+        raise InputError(
+            f"{header}: the map would be {header.name} and {binary.name}, but {taken[0].name} is "
+            "there already and could be taken for one of them. Choose another name."
+        )
+    is_ours = begins_with(rb"ENVI\ndescription = \{capsule-zoo class (map|scores)\}")
+    is_statistics = begins_with(rb"<PAMDataset")
+    return [
+        Output(header, is_ours),
+        Output(binary, lambda _: is_ours(header)),
+        Output(Path(f"{binary}.aux.xml"), lambda path: is_ours(header) and is_statistics(path)),
+    ]
 
 
 def header_text(path: Path, raster: Raster) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from capsule_zoo.files import StrPath, atomic_path
+from capsule_zoo.files import WRITER, StrPath, atomic_path
 from capsule_zoo.maps.colours import palette
 
 _DPI = 130
@@ -61,7 +61,9 @@ def save_map_figure(
             fontsize=9,
         )
         with atomic_path(path) as temporary:
-            figure.savefig(temporary, bbox_inches="tight", facecolor="white")
+            figure.savefig(
+                temporary, bbox_inches="tight", facecolor="white", metadata={"Software": WRITER}
+            )
 
 
 def legible(text: str, longest: int) -> str:

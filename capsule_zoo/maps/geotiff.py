@@ -8,12 +8,13 @@ from xml.etree import ElementTree
 import numpy as np
 from numpy.typing import NDArray
 
-from capsule_zoo.files import write_text
+from capsule_zoo.files import WRITER, Output, begins_with, write_text
 from capsule_zoo.maps.colours import palette
 from capsule_zoo.maps.crs import map_crs
 from capsule_zoo.maps.raster import Raster, Tiles
 
 _BLOCK = 256
+_SIDECARS = (".aux.xml", ".ovr", ".msk")
 _CACHE_BYTES = 64 << 20
 
 
@@ -51,10 +52,32 @@ def write_geotiff(path: Path, raster: Raster, tiles: Tiles) -> None:
                     raise OSError("it does not read back as it was written")
 
 
+def is_geotiff_map(path: Path) -> bool:
+    """Whether ``write_geotiff`` wrote this. Earlier class maps are known by their band's tags."""
+    import rasterio
+
+    with warnings.catch_warnings(action="ignore"), rasterio.open(path.absolute()) as file:
+        if file.tags().get("TIFFTAG_SOFTWARE") == WRITER:
+            return True
+        has_names = any(tag.startswith("CLASS_") for tag in file.tags(1))
+        return bool(has_names and file.descriptions == ("class",) and file.profile["tiled"])
+
+
+def list_sidecars(path: Path) -> list[Output]:
+    """Return the names file, and what GDAL derives from a map, which goes when the map does."""
+    is_derived = begins_with(rb"<PAMDataset|II[*+]\0|MM\0[*+]")
+    is_names = begins_with(rb"<PAMDataset>.*<CategoryNames>\s*<Category>No data<")
+
+    def recognise(sidecar: Path) -> bool:
+        return is_names(sidecar) or (is_derived(sidecar) and is_geotiff_map(path))
+
+    return [Output(Path(f"{path}{suffix}"), recognise) for suffix in _SIDECARS]
+
+
 def replace_sidecars(path: Path, raster: Raster) -> None:
     """Write the ``.aux.xml`` in which GDAL looks for class names."""
     # Statistics, overviews and masks that a GIS left would show the earlier map.
-    for suffix in (".aux.xml", ".ovr", ".msk"):
+    for suffix in _SIDECARS:
         Path(f"{path}{suffix}").unlink(missing_ok=True)
     if raster.indexed:
         write_text(f"{path}.aux.xml", _category_names(raster))
@@ -65,6 +88,7 @@ def _planes(values: NDArray[Any]) -> NDArray[Any]:
 
 
 def _describe(file: Any, raster: Raster) -> None:
+    file.update_tags(TIFFTAG_SOFTWARE=WRITER)
     if raster.scores:
         file.descriptions = [f"{class_id} {name}" for class_id, name in raster.names.items()]
         return

@@ -1,6 +1,7 @@
 """Writing maps tile by tile. A file appears whole, or the one that was there stays."""
 
 import json
+import re
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -10,20 +11,35 @@ import numpy as np
 
 from capsule_zoo.errors import InputError, notice
 from capsule_zoo.evaluation.metrics import class_name
-from capsule_zoo.files import StrPath, atomic_path, require_writable, user_path
+from capsule_zoo.files import WRITER, Output, StrPath, atomic_path, begins_with, user_path
 from capsule_zoo.maps import envi
 from capsule_zoo.maps.colours import palette
 from capsule_zoo.maps.crs import map_crs
-from capsule_zoo.maps.geotiff import replace_sidecars, write_geotiff
+from capsule_zoo.maps.geotiff import is_geotiff_map, list_sidecars, replace_sidecars, write_geotiff
 from capsule_zoo.maps.raster import Raster, Tiles
-from capsule_zoo.scenes.labels import find_siblings
-from capsule_zoo.scenes.limits import shape_text
 from capsule_zoo.scenes.scene import Scene
-from capsule_zoo.scenes.variables import read_variables
 
 SUFFIXES = (".tif", ".tiff", ".hdr", ".h5", ".npy", ".png")
-_SELF_DESCRIBING = (".tif", ".tiff", ".h5", ".hdf5", ".he5", ".nc", ".mat", ".npy", ".npz")
 _LARGEST_16_BIT = 65_535
+# A .npy header has no room for a name, so a map is known by an order of keys and a length that
+# NumPy reads but never writes.
+_NPY_HEADER_BYTES = 310
+_NPY_START = b"\x93NUMPY\x01\x00" + _NPY_HEADER_BYTES.to_bytes(2, "little") + b"{'shape': "
+
+
+def list_map_outputs(path: Path) -> list[Output]:
+    """Return the files that writing a map or scores to ``path`` would write or remove."""
+    suffix = path.suffix.lower()
+    if suffix == ".hdr":
+        return envi.list_outputs(path)
+    if suffix in (".tif", ".tiff"):
+        return [Output(path, is_geotiff_map), *list_sidecars(path)]
+    recognise = {
+        ".npy": begins_with(re.escape(_NPY_START)),
+        ".png": begins_with(rb"\x89PNG.*iTXtclass_names\0{5}\{"),
+        ".h5": _is_hdf5_map,
+    }
+    return [Output(path, recognise[suffix])]
 
 
 def check_map_path(
@@ -32,16 +48,14 @@ def check_map_path(
     confidence: bool = False,
     scene: Scene | None = None,
     class_ids: Collection[int] = (),
-    keep: Iterable[StrPath] = (),
 ) -> None:
-    """Refuse now what could not be written later, or would destroy an input.
+    """Refuse now what the format that ``path`` names could not hold.
 
     Args:
         path: Where the map is to go.
         confidence: Whether it holds scores and not ids.
-        scene: The scene, whose files and georeference are considered.
+        scene: The scene, whose georeference is considered.
         class_ids: The ids that it must be able to hold.
-        keep: Other files that must survive, such as the labels.
     """
     path = user_path(path)
     suffix = path.suffix.lower()
@@ -55,66 +69,8 @@ def check_map_path(
         raise InputError(f"{path}: a PNG holds ids up to 65,535 only. Write a .tif instead.")
     if suffix in (".tif", ".tiff") and scene is not None and scene.crs:
         map_crs(scene.crs, path)
-    require_writable(path.parent)
-    inputs = [*(user_path(name) for name in keep), *_scene_files(scene)]
-    inputs += [labels for source in inputs for labels in find_siblings(source)]
-    for target in (path, envi.binary_path(path)) if suffix == ".hdr" else (path,):
-        for source in inputs:
-            if any(_same(target, part) for part in _with_headers(source)):
-                raise InputError(
-                    f"{path}: writing it would destroy the input {source}. Choose another name, "
-                    f"such as {path.with_stem(path.stem + '_map').name}."
-                )
-    _require_no_cube(path, len(class_ids) if confidence else 1)
-    if suffix == ".hdr":
-        _require_free_envi_name(path)
-        if scene is not None:
-            envi.georeference(path, scene)
-
-
-def _require_no_cube(path: Path, bands: int) -> None:
-    """An earlier map, with as many bands, may be replaced. A scene may be someone's only copy."""
-    try:
-        variables = read_variables(path)[1] if path.is_file() else {}
-    except InputError:
-        return
-    for shape in (variable.data.shape for variable in variables.values()):
-        if len(shape) == 3 and bands not in shape:
-            raise InputError(
-                f"{path}: holds a cube of {shape_text(shape)}, which writing would destroy. Choose "
-                "another name, or delete it first."
-            )
-
-
-def _scene_files(scene: Scene | None) -> list[Path]:
-    names = () if scene is None else (scene.source, getattr(scene.cube, "path", None))
-    return [Path(name) for name in names if name and Path(name).is_file()]
-
-
-def _with_headers(source: Path) -> list[Path]:
-    if source.suffix.lower() in _SELF_DESCRIBING or not source.is_file():
-        return [source]
-    return [source, source.with_suffix(".hdr"), Path(f"{source}.hdr")]
-
-
-def _same(first: Path, second: Path) -> bool:
-    if first.exists() and second.exists():
-        return first.samefile(second)
-    return first.resolve() == second.resolve()
-
-
-def _require_free_envi_name(header: Path) -> None:
-    """A header finds its values by name, so a namesake would be read, or replaced, by mistake."""
-    binary = envi.binary_path(header)
-    rivals = {header.with_suffix(""), Path(f"{binary}.hdr"), binary.with_suffix(".hdr")}
-    rivals -= {header, binary}
-    if header.exists() != binary.exists():
-        rivals |= {header, binary}
-    if taken := sorted(rival for rival in rivals if rival.is_file()):
-        raise InputError(
-            f"{header}: the map would be {header.name} and {binary.name}, but {taken[0].name} is "
-            "there already and is not half of such a pair. Choose another name, or move that file."
-        )
+    if suffix == ".hdr" and scene is not None:
+        envi.georeference(path, scene)
 
 
 def map_writer(
@@ -148,8 +104,8 @@ def _writing(path: Path, raster: Raster) -> Iterator[Tiles]:
         notice(f"{path}: with ids above 65,535 the map can have no table of colours.")
     if suffix == ".npy":
         with atomic_path(path) as temporary, temporary.open("w+b") as file:
-            header = {"descr": raster.dtype.str, "fortran_order": False, "shape": raster.shape}
-            np.lib.format.write_array_header_1_0(file, header)
+            header = f"{raster.shape}, 'fortran_order': False, 'descr': '{raster.dtype.str}', }}"
+            file.write((_NPY_START + header.encode()).ljust(_NPY_HEADER_BYTES + 9) + b"\n")
             yield Tiles(file, raster)
     elif suffix == ".hdr":
         binary = envi.binary_path(path)
@@ -169,12 +125,20 @@ def _writing(path: Path, raster: Raster) -> Iterator[Tiles]:
             replace_sidecars(path, raster)
 
 
+def _is_hdf5_map(path: Path) -> bool:
+    import h5py
+
+    with h5py.File(path) as file:
+        return bool(file.attrs.get("writer") == f"{WRITER} predict" and len(file) == 3)
+
+
 def _write_hdf5(path: Path, raster: Raster, tiles: Tiles) -> None:
     import h5py
 
     scene = raster.scene
     # Through a Python file, a full disk is an OSError and not a failure inside HDF5's clean-up.
     with path.open("w+b") as output, h5py.File(output, "w") as file:
+        file.attrs["writer"] = f"{WRITER} predict"
         name = "scores" if raster.scores else "labels"
         values = file.create_dataset(name, raster.shape, raster.dtype)
         for rows, strip in tiles.strips():

@@ -8,6 +8,7 @@ from capsule_zoo.evaluation.tables import tables
 from capsule_zoo.files import StrPath
 from capsule_zoo.reports.charts import Axis
 from capsule_zoo.reports.page import write_page
+from capsule_zoo.reports.privacy import hide_folders
 
 Variant = Mapping[str, Any]
 Strip = tuple[str, list[float], list[float]]
@@ -16,6 +17,7 @@ Strip = tuple[str, list[float], list[float]]
 
 def write_comparison_report(path: StrPath, summary: Mapping[str, Any]) -> None:
     """Write one page from what comparison.json holds."""
+    summary = hide_folders(summary)
     variants = summary["variants"]
     sources = {PurePath(variant["data"]).name for variant in variants if variant["data"]}
     subject = ", ".join(summary["varied"]) or "seeds"

@@ -7,14 +7,14 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from capsule_zoo.errors import InputError, choices
-from capsule_zoo.files import StrPath, atomic_path, require_writable, user_path
+from capsule_zoo.files import WRITER, Output, StrPath, atomic_path, claim_outputs, user_path
 from capsule_zoo.progress import Progress, silent
 from capsule_zoo.reports.couplings import draw_couplings
 from capsule_zoo.reports.decoding import draw_perturbations, draw_reconstructions
 from capsule_zoo.reports.importance import draw_band_importance
 from capsule_zoo.reports.subject import NotApplicableError, Sample, open_subject
 from capsule_zoo.reports.votes import draw_votes
-from capsule_zoo.runs.folder import EXPLAIN
+from capsule_zoo.runs.folder import EXPLAIN, is_figure
 from capsule_zoo.runs.saved import model_file
 
 _PICTURES = {
@@ -33,6 +33,7 @@ def explain(
     out: StrPath | None = None,
     only: Sequence[str] = (),
     samples: Sequence[Sample] = (),
+    force: bool = False,
     progress: Progress = silent,
     **flags: Any,
 ) -> dict[str, dict[str, str]]:
@@ -44,6 +45,7 @@ def explain(
         only: The pictures to draw, by their files' names without ``.png``.
         samples: Test images by index, or pixels as ``(row, col)``; by default one of each class.
             The perturbations and the couplings show the first.
+        force: Replace the pictures that an earlier ``explain`` wrote.
         flags: The options that say how data is read, such as ``data_dir``.
     """
     only = [only] if isinstance(only, str) else only
@@ -51,22 +53,22 @@ def explain(
         if name not in _PICTURES:
             raise InputError(f"--only {name}: no such picture. {choices(name, _PICTURES)}")
     folder = model_file(run).parent / EXPLAIN if out is None else user_path(out)
-    require_writable(folder)
-    progress("Preparing", 0, None)
-    subject = open_subject(run, data, samples=samples, **flags)
-    wanted = [name for name in _PICTURES if name in only or not only]
+    wanted = {name: folder / f"{name}.png" for name in _PICTURES if name in only or not only}
     written, skipped = {}, {}
-    for done, name in enumerate(wanted):
-        progress("Drawing", done, len(wanted), name)
-        try:
-            figure = _PICTURES[name](subject)
-        except NotApplicableError as reason:
-            skipped[name] = str(reason)
-            continue
-        written[name] = str(folder / f"{name}.png")
-        with atomic_path(written[name]) as temporary, warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not")
-            figure.savefig(temporary)
+    with claim_outputs([Output(path, is_figure) for path in wanted.values()], force=force):
+        progress("Preparing", 0, None)
+        subject = open_subject(run, data, samples=samples, **flags)
+        for done, (name, path) in enumerate(wanted.items()):
+            progress("Drawing", done, len(wanted), name)
+            try:
+                figure = _PICTURES[name](subject)
+            except NotApplicableError as reason:
+                skipped[name] = str(reason)
+                continue
+            written[name] = str(path)
+            with atomic_path(path) as temporary, warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not")
+                figure.savefig(temporary, metadata={"Software": WRITER})
     if only and not written:
         raise InputError(f"{run}: " + " ".join(f"No {k}: {why}" for k, why in skipped.items()))
     return {"written": written, "skipped": skipped}

@@ -13,6 +13,7 @@ from capsule_zoo.reports import trust
 from capsule_zoo.reports.charts import BLUE, ORANGE, Line, line_chart
 from capsule_zoo.reports.image_exhibits import image_exhibits
 from capsule_zoo.reports.page import inline_picture, write_page
+from capsule_zoo.reports.privacy import hide_folders
 from capsule_zoo.reports.scene_exhibits import scene_exhibits
 from capsule_zoo.runs.saved import Classifier
 from capsule_zoo.yamlfiles import plain
@@ -33,7 +34,9 @@ def write_run_report(
     exhibits: Mapping[str, Any],
 ) -> None:
     """Write one page from metrics.json's content, the epochs, and the ``exhibits`` of a test."""
-    test = metrics["test"]
+    test, config = metrics["test"], hide_folders(classifier.config)
+    named = {key: metrics[key] for key in ("split", "failed") if key in metrics}
+    metrics = {**metrics, **hide_folders(named)}
     write_page(
         path,
         "run",
@@ -48,8 +51,8 @@ def write_run_report(
         galleries=image_exhibits(classifier, **exhibits) if "images" in exhibits else [],
         confusion=_confusion(test) if test else None,
         curves=_curves(history) if history else [],
-        command=classifier.config["command"],
-        config=yaml.safe_dump(plain(classifier.config), sort_keys=False, allow_unicode=True),
+        command=config["command"],
+        config=yaml.safe_dump(plain(config), sort_keys=False, allow_unicode=True),
     )
 
 

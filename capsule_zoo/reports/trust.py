@@ -12,6 +12,8 @@ _MOST_NAMES = 5
 def verdict(metrics: Mapping[str, Any]) -> str:
     """Return the audit's verdict on a scene, or the sampling error of a test on images."""
     test = metrics["test"]
+    if "collapsed" in metrics:
+        return metrics["collapsed"]
     if test is None:
         return (
             "Every label was used for training, so nothing here says how good the model is. To "
@@ -19,6 +21,8 @@ def verdict(metrics: Mapping[str, Any]) -> str:
         )
     if "leakage" in metrics:
         return metrics["leakage"]["verdict"]
+    if "audit" in metrics.get("failed", {}):
+        return "The audit failed, so it is not known how much of this accuracy is due to nearness."
     low, high = wilson_interval(test["overall_accuracy"], test["samples"])
     text = (
         f"On other images drawn like these {test['samples']:,}, this model's accuracy lies between "
@@ -33,9 +37,9 @@ def verdict(metrics: Mapping[str, Any]) -> str:
 def cautions(metrics: Mapping[str, Any]) -> list[str]:
     """Return what else a reader should know before quoting the accuracy."""
     test = metrics["test"]
+    found = [f"No {what}: {cause}" for what, cause in metrics.get("failed", {}).items()]
     if test is None:
-        return []
-    found = []
+        return found
     if untested := [row["name"] for row in test["per_class"] if not row["samples"]]:
         found.append(f"Not tested at all: {_listed(untested)}.")
     if few := [row["name"] for row in test["per_class"] if 0 < row["samples"] < FEW_SAMPLES]:

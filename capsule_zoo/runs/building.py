@@ -1,6 +1,7 @@
 """``build``: assemble a model, try it on one batch, and perhaps save it untrained."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,12 @@ from capsule_zoo.config import (
     sections_from,
 )
 from capsule_zoo.errors import InputError
-from capsule_zoo.files import StrPath
+from capsule_zoo.files import Output, StrPath, claim_outputs
 from capsule_zoo.kernels import require_backend
 from capsule_zoo.runs import folder as files
 from capsule_zoo.runs.saved import Classifier, save
 from capsule_zoo.summary import summarise
+from capsule_zoo.tensorfiles import read_tensors
 from capsule_zoo.training.devices import choose_device
 from capsule_zoo.training.seeding import own_randomness, reseed
 from capsule_zoo.yamlfiles import write_yaml
@@ -51,29 +53,33 @@ def build(
     if out is not None and out.suffix.lower() in (".pt", ".pth", ".ckpt", ".onnx"):
         raise InputError(f"{out}: a model is saved as a folder or a .safetensors file. Rename it.")
     is_file = out is not None and out.suffix == ".safetensors"
-    if out is not None and is_file and out.exists() and not force:
-        raise InputError(f"{out}: exists already. Choose another --out, or add --force.")
-    if out is not None and not is_file:
-        files.check_destination(out, force=force)
-    place = choose_device(device)
-    require_backend(backend, place)
-    blueprint = Blueprint.from_sections(sections, default=DEFAULT_MODEL, backend=backend)
-    with own_randomness(place):
-        reseed(place, seed, "weights")
-        network = build_for(blueprint, input_shape, num_classes).to(place)
-        summary = summarise(network)
-    if out is not None:
-        document = config_document(sections, blueprint.components, {})
-        untrained = Classifier(
-            network, None, class_ids=range(network.num_classes), class_names={}, config=document
-        )
-        if is_file:
-            save(untrained, out)
-        else:
-            with files.claimed(out):
+    with ExitStack() as stack:
+        if out is not None and is_file:
+            stack.enter_context(claim_outputs([Output(out, _is_untrained)], force=force))
+        elif out is not None:
+            read = [] if config is None or files.has_weights(out) else [config]
+            stack.enter_context(files.claim_run(out, force=force, inputs=read))
+        place = choose_device(device)
+        require_backend(backend, place)
+        blueprint = Blueprint.from_sections(sections, default=DEFAULT_MODEL, backend=backend)
+        with own_randomness(place):
+            reseed(place, seed, "weights")
+            network = build_for(blueprint, input_shape, num_classes).to(place)
+            summary = summarise(network)
+        if out is not None:
+            document = config_document(sections, blueprint.components, {})
+            ids = range(network.num_classes)
+            untrained = Classifier(network, None, class_ids=ids, class_names={}, config=document)
+            if is_file:
+                save(untrained, out)
+            else:
                 files.make_room(out)
                 write_yaml(out / files.CONFIG, document)
                 save(untrained, out / files.MODEL)
                 files.discard_previous(out)
     names = {k: blueprint.components[k].name for k in MODEL_SECTIONS if k in blueprint.components}
     return {"model": names.pop("model"), "components": names, **summary}
+
+
+def _is_untrained(path: Path) -> bool:
+    return read_tensors(path)[1]["trained_on"] is None

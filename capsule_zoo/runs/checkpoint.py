@@ -7,6 +7,7 @@ import torch
 
 from capsule_zoo.errors import InputError, notice
 from capsule_zoo.runs import folder as files
+from capsule_zoo.runs.fingerprints import is_same_data
 from capsule_zoo.runs.saved import Classifier
 from capsule_zoo.tensorfiles import prefixed, read_tensors, under, write_tensors
 from capsule_zoo.training.loop import State
@@ -35,10 +36,11 @@ class Checkpoint:
         if not path.exists():
             return None
         tensors, header = read_tensors(path)
-        if header.get("data") != self.fingerprint:
+        if not is_same_data(header.get("data"), self.fingerprint):
             raise InputError(
                 f"{path}: was trained on other data, labels or split than those found now. "
-                "Point --data and --labels at the original files, or start a new run."
+                "Point --data and --labels at the original files, or start a new run. If they "
+                f"are unchanged, pass the labels as they were: --labels {folder / files.LABELS}"
             )
         if header["layout"] != self.layout:
             before = "{processes} process(es) of {threads} thread(s)".format(**header["layout"])

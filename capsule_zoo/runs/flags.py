@@ -63,6 +63,13 @@ def layers_from_arguments(arguments: Mapping[str, Any]) -> list[Sections]:
     ]
 
 
+def list_data_files(data: Mapping[str, Any]) -> list[str]:
+    """Return what a config's ``data`` section names: the cube, the labels and any masks."""
+    masks = str(data.get("split")).partition(":")[2]
+    names = (data.get("source"), data.get("labels"), masks, *masks.split(","))
+    return [str(name).strip() for name in names if name]
+
+
 def _require_known(names: Collection[str], allowed: Collection[str]) -> None:
     for name in names:
         if name not in allowed:

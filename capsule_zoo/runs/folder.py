@@ -1,19 +1,27 @@
-"""The run folder: its files, its name, and the rule that no run is overwritten by accident."""
+"""The run folder: its name, which of its files are the run's, and how a run is replaced."""
 
 import csv
 import io
 import itertools
-import os
+import json
 import re
-import shutil
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+import zipfile
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
+from typing import Any
 
-from capsule_zoo.errors import InputError, notice
-from capsule_zoo.files import remove_partial_files, require_writable, write_text
-from capsule_zoo.yamlfiles import read_mapping
+from capsule_zoo.errors import InputError
+from capsule_zoo.files import (
+    WRITER,
+    Claim,
+    Output,
+    StrPath,
+    begins_with,
+    claim_outputs,
+    is_read_only,
+    write_text,
+)
 
 CONFIG = "config.yaml"
 MODEL = "model.safetensors"
@@ -27,10 +35,21 @@ REPORT = "report.html"
 TENSORBOARD = "tensorboard"
 EXPLAIN = "explain"
 PREVIOUS = "replaced-run"
-# The config marks a folder as a run, so it is the last to go.
-_FILES = (METRICS, CHECKPOINT, MODEL, HISTORY, SPLIT, LABELS, MAP, REPORT, CONFIG)
-_OWN = (TENSORBOARD, EXPLAIN, *_FILES)
-_DEFAULT_PARENT = Path("runs")
+DEFAULT_PARENT = Path("runs")
+EVENTS_SUFFIX = f".{WRITER}"
+# In the order in which they leave a folder: the metrics mark it finished, and the config a run.
+_FILES = (METRICS, REPORT, MAP, HISTORY, LABELS, SPLIT, CHECKPOINT, MODEL, CONFIG)
+_PICTURES = ("reconstructions", "perturbations", "couplings", "votes", "band-importance")
+_METRICS_KEYS = {"model", "samples", "test", "parameters", "backend", "device", "train_seconds"}
+
+is_model_file = begins_with(rb'.{8}\{"__metadata__":\{"capsule_zoo":')
+_SIGNATURES = {
+    CONFIG: begins_with(rb"format_version: \d+\r?\n"),
+    MODEL: is_model_file,
+    CHECKPOINT: is_model_file,
+    METRICS: begins_with(rb'\{\n  "format_version": \d+,\n  "model":'),
+    HISTORY: begins_with(rb"epoch,loss,train_accuracy,(validation_accuracy,)?learning_rate,sec"),
+}
 
 
 def is_finished(folder: Path) -> bool:
@@ -38,29 +57,25 @@ def is_finished(folder: Path) -> bool:
     return (folder / METRICS).is_file() and not (folder / CHECKPOINT).exists()
 
 
-def check_destination(out: Path | None, *, force: bool) -> None:
-    """Refuse, before any work, a folder that cannot be written or whose run would be lost."""
-    require_writable(out or _DEFAULT_PARENT)
-    if out is None or force:
-        return
-    if is_finished(out):
-        raise InputError(f"{out}: holds a finished run. Choose another --out, or add --force.")
-    if (out / CHECKPOINT).exists():
-        raise InputError(
-            f"{out}: holds an unfinished run. Continue it with --resume {out}, choose another "
-            "--out, or add --force."
-        )
-    if _is_run(out) and not (out / MODEL).exists():
-        return  # It stopped before it had anything to lose.
-    if found := [name for name in _OWN if (out / name).exists()]:
-        raise InputError(f"{out}: already holds {found[0]}. Choose another --out, or add --force.")
+def has_weights(folder: Path) -> bool:
+    """Whether the folder holds a model or a checkpoint."""
+    return any(Output(folder / name, is_model_file).is_ours() for name in (MODEL, CHECKPOINT))
+
+
+def read_metrics(folder: Path) -> dict[str, Any] | None:
+    """Return a finished run's metrics; None if it is unfinished, or if they are damaged."""
+    with suppress(OSError, ValueError, AttributeError):
+        metrics: dict[str, Any] = json.loads((folder / METRICS).read_text("utf-8"))
+        if is_finished(folder) and metrics.keys() >= _METRICS_KEYS:
+            return metrics
+    return None
 
 
 def new_folder(model: str, source: str) -> Path:
     """Create and return the first free ``runs/<model>-<data>-<n>``."""
     label = re.sub(r"[^\w.-]+", "-", f"{model}-{Path(source).stem or 'data'}")
     for number in itertools.count(1):
-        folder = _DEFAULT_PARENT / f"{label}-{number}"
+        folder = DEFAULT_PARENT / f"{label}-{number}"
         try:
             folder.mkdir(parents=True)
         except FileExistsError:
@@ -69,56 +84,71 @@ def new_folder(model: str, source: str) -> Path:
     return folder
 
 
-@contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    """Hold the folder against a second process."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        _lock(folder, stack)
-        remove_partial_files(folder)
-        yield
+def claim_run(
+    folder: Path, *, force: bool, inputs: Iterable[StrPath] = ()
+) -> AbstractContextManager[Claim]:
+    """Hold the folder's run files under the rule for all outputs."""
+    refusal = describe_run(folder)
+    if not force and has_weights(folder / PREVIOUS):
+        raise InputError(f"{folder / PREVIOUS}: holds a run. Choose another --out, or add --force.")
+    outputs = [Output(folder / name, _is_run_file) for name in _FILES]
+    return claim_outputs(outputs, force=force, inputs=inputs, refusal=refusal)
+
+
+def describe_run(folder: Path) -> str | None:
+    """Return the refusal to write over the run that ``folder`` holds, if it holds one."""
+    if not has_weights(folder):
+        return None
+    if not (folder / CHECKPOINT).exists():
+        return f"{folder}: holds a finished run. Choose another --out, or add --force."
+    return (
+        f"{folder}: holds an unfinished run. Continue it with --resume {folder}, choose another "
+        "--out, or add --force."
+    )
 
 
 def make_room(folder: Path) -> None:
-    """Move aside what a new run would overwrite.
+    """Move the folder's run into ``PREVIOUS``, where it waits until ``discard_previous``.
 
-    A trained model waits in ``PREVIOUS`` until ``discard_previous``. Files that no run wrote are
-    kept for good.
+    A run that waits there already gives way only to one that has finished well. This may be
+    stopped at any point and called again.
     """
-    found = [name for name in _OWN if (folder / name).exists()]
-    if not found:
-        return
-    if not _is_run(folder):
-        aside = Path(tempfile.mkdtemp(prefix="replaced-", dir=folder))
-        notice(f"{', '.join(found)} in {folder} came from no run, and are kept in {aside}.")
-    elif (folder / MODEL).exists():
+    previous = folder / PREVIOUS
+    if is_finished(folder) and "collapsed" not in (read_metrics(folder) or {}):
         discard_previous(folder)
-        (aside := folder / PREVIOUS).mkdir()
-    else:
-        remove_run(folder)
+    names = _list_own_files(folder)
+    if any((previous / name).exists() for name in set(names) & set(_list_own_files(previous))):
+        _remove_run(folder)
         return
-    for name in found:
-        (folder / name).rename(aside / name)
+    for name in names:
+        if (previous / name).exists():
+            raise InputError(f"{previous / name}: is in the way of the replaced run. Move it.")
+    for name in names:
+        (previous / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).rename(previous / name)
+    _remove_empty_folders(folder)
 
 
 def discard_previous(folder: Path) -> None:
     """Remove the run that this folder's has replaced."""
-    shutil.rmtree(folder / PREVIOUS, ignore_errors=True)
+    if not (folder / PREVIOUS).is_symlink():
+        _remove_run(folder / PREVIOUS)
+        _remove_empty_folders(folder)
 
 
-def remove_run(folder: Path) -> None:
-    """Remove a run's own files, and no others."""
-    for name in _OWN:
-        if (folder / name).is_dir():
-            shutil.rmtree(folder / name)
-        (folder / name).unlink(missing_ok=True)
+def is_figure(path: Path) -> bool:
+    """Whether a PNG is one of a run's pictures. Those of format 1 name only Matplotlib."""
+    maker = rb"\x89PNG.{0,200}Software\0"
+    if begins_with(maker + WRITER.encode())(path):
+        return True
+    run = path.parent.parent if path.parent.name == EXPLAIN else path.parent
+    is_old_run = has_weights(run) and begins_with(b"format_version: 1\n")(run / CONFIG)
+    return is_old_run and begins_with(maker + b"Matplotlib")(path)
 
 
-def _is_run(folder: Path) -> bool:
-    try:
-        return {"format_version", "providers"} <= read_mapping(folder / CONFIG).keys()
-    except InputError:
-        return False
+def is_page(path: Path) -> bool:
+    """Whether an HTML file is a report."""
+    return f"<footer>Written by {WRITER} ".encode() in path.read_bytes()
 
 
 def write_history(folder: Path, history: Sequence[Mapping[str, float]]) -> None:
@@ -131,16 +161,51 @@ def write_history(folder: Path, history: Sequence[Mapping[str, float]]) -> None:
         write_text(folder / HISTORY, text.getvalue())
 
 
-def _lock(folder: Path, stack: ExitStack) -> None:
-    try:
-        import fcntl
+def read_history(folder: Path) -> list[dict[str, float]]:
+    """Return the epochs that history.csv records, or none if it is damaged."""
+    with suppress(OSError, ValueError, TypeError, csv.Error):
+        if _SIGNATURES[HISTORY](folder / HISTORY):
+            rows = csv.DictReader((folder / HISTORY).read_text("utf-8").splitlines())
+            return [{key: float(value) for key, value in row.items()} for row in rows]
+    return []
 
-        handle = os.open(folder, os.O_RDONLY)
-        stack.callback(os.close, handle)
-        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise InputError(
-            f"{folder}: another process is writing this run. Wait for it, or choose another --out."
-        ) from None
-    except (ImportError, OSError):
-        pass  # Windows and some network file systems have no such locks.
+
+def _is_run_file(path: Path) -> bool:
+    """Tell by its content, or, since it may be damaged, by the run that surrounds it."""
+    folder = path.parent
+    if path.name == REPORT:
+        return is_page(path) and b"<title>Comparing " not in path.read_bytes()
+    if path.name == MAP:
+        return is_figure(path)
+    signed = {name for name, test in _SIGNATURES.items() if Output(folder / name, test).is_ours()}
+    # A config and a model are what people copy, so they alone do not make a run's folder.
+    is_run = len(signed - {CONFIG}) >= 2
+    if path.name in _SIGNATURES:
+        return is_run or path.name in signed
+    if not (folder / SPLIT).exists():
+        return False
+    if is_run:
+        return True
+    with zipfile.ZipFile(folder / SPLIT) as archive:
+        return bool(signed) and archive.namelist() == ["train.npy", "validation.npy", "test.npy"]
+
+
+def _list_own_files(folder: Path) -> list[Path]:
+    outputs = [Output(folder / EXPLAIN / f"{name}.png", is_figure) for name in _PICTURES]
+    logs = sorted(folder.glob(f"{TENSORBOARD}/events.out.tfevents.*{EVENTS_SUFFIX}"))
+    outputs += [Output(path, Path.is_file) for path in logs]
+    outputs += [Output(folder / name, _is_run_file) for name in _FILES]
+    own = [output.path for output in outputs if output.is_ours()]
+    return [path.relative_to(folder) for path in own if not is_read_only(path)]
+
+
+def _remove_run(folder: Path) -> None:
+    for name in _list_own_files(folder):
+        (folder / name).unlink()
+    _remove_empty_folders(folder)
+
+
+def _remove_empty_folders(folder: Path) -> None:
+    for name in (EXPLAIN, TENSORBOARD, PREVIOUS):
+        with suppress(OSError):
+            (folder / name).rmdir()

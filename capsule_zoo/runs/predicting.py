@@ -1,7 +1,9 @@
 """``predict``: a class for every pixel of a scene, or for every image."""
 
 import csv
+import io
 from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,17 +13,25 @@ import numpy as np
 
 from capsule_zoo.components import Spec, resolve
 from capsule_zoo.errors import InputError, notice
-from capsule_zoo.files import StrPath, atomic_path, require_writable, user_path
+from capsule_zoo.files import Output, StrPath, begins_with, claim_outputs, user_path, write_text
 from capsule_zoo.images import ImageData
-from capsule_zoo.maps import check_map_path, confidence_writer, map_writer, pixel_area
+from capsule_zoo.maps import (
+    check_map_path,
+    confidence_writer,
+    list_map_outputs,
+    map_writer,
+    pixel_area,
+)
 from capsule_zoo.progress import Progress, silent
 from capsule_zoo.refiner import Refiner
+from capsule_zoo.runs.flags import list_data_files
 from capsule_zoo.runs.image_task import score_images
 from capsule_zoo.runs.mapping import as_trained, network_tiles, refined_tiles, tile_ids
 from capsule_zoo.runs.reopening import reopen
 from capsule_zoo.runs.saved import Classifier, load
+from capsule_zoo.scenes.labels import find_siblings
 from capsule_zoo.scenes.scene import Scene
-from capsule_zoo.training.launch import joined, require_shareable
+from capsule_zoo.training.launch import is_main_process, joined, require_shareable
 from capsule_zoo.training.world import World
 
 
@@ -32,6 +42,7 @@ class _Job:
     confidence: Path | None
     world: World
     progress: Progress
+    check_outputs: Callable[[], None]
 
 
 def predict(
@@ -42,6 +53,7 @@ def predict(
     confidence: StrPath | None = None,
     refiner: Spec | None = None,
     patchwise: bool = False,
+    force: bool = False,
     device: str = "auto",
     backend: str = "auto",
     devices: int | None = None,
@@ -57,6 +69,7 @@ def predict(
         confidence: A file for every class's score at every pixel.
         refiner: Refine the map. Without one it is the network's own.
         patchwise: Classify each pixel's patch on its own: the same scores, far more slowly.
+        force: Replace outputs that an earlier ``predict`` wrote.
         devices: How many processes share the work.
         flags: Options that say how data is read, such as ``cube_key`` and ``data_dir``.
     """
@@ -64,12 +77,25 @@ def predict(
     chosen = resolve("refiner", refiner).build() if refiner is not None else None
     if (devices or 1) > 1:
         require_shareable(classifier.config)
-    call = {"call": "predict", "run": run, "data": data, "out": out, "patchwise": patchwise}
-    with joined(device, devices, call | {"device": device, "backend": backend} | flags) as world:
+    call: dict[str, Any] = {
+        "call": "predict",
+        "run": run,
+        "data": data,
+        "out": out,
+        "patchwise": patchwise,
+    }
+    path = user_path(out)
+    scores_path = None if confidence is None else user_path(confidence)
+    outputs = _list_outputs(classifier, path, scores_path)
+    with ExitStack() as stack:
+        own = outputs if devices == 1 or is_main_process() else []
+        inputs = _list_inputs(classifier, data)
+        claim = stack.enter_context(claim_outputs(own, force=force, inputs=inputs))
+        call |= {"device": device, "backend": backend} | flags
+        world = stack.enter_context(joined(device, devices, call))
         with world.main_first():
             found = reopen(classifier, {"data": data, **flags}, with_labels=False)
-        scores_path = None if confidence is None else user_path(confidence)
-        job = _Job(classifier.to(world.device), user_path(out), scores_path, world, progress)
+        job = _Job(classifier.to(world.device), path, scores_path, world, progress, claim.check)
         if isinstance(found, Scene):
             return _predict_scene(job, found, chosen, patchwise=patchwise)
         if chosen is not None or confidence is not None:
@@ -80,23 +106,30 @@ def predict(
         return _predict_images(job, found)
 
 
+def _list_outputs(classifier: Classifier, out: Path, confidence: Path | None) -> list[Output]:
+    if classifier.sensor is None:
+        return [Output(out, begins_with(rb"image,class,name,score_"))]
+    check_map_path(out)
+    if confidence is None:
+        return list_map_outputs(out)
+    check_map_path(confidence, confidence=True)
+    if confidence.resolve() == out.resolve():
+        raise InputError(f"{out}: is given to both --out and --confidence. Name two files.")
+    return list_map_outputs(out) + list_map_outputs(confidence)
+
+
+def _list_inputs(classifier: Classifier, data: StrPath | None) -> list[Path]:
+    """Return the data, what the run was trained on, and the labels that lie beside either."""
+    names = [*list_data_files(classifier.config.get("data", {})), data or ""]
+    given = [user_path(name) for name in names if user_path(name).is_file()]
+    return given + [labels for path in given for labels in find_siblings(path)]
+
+
 def _predict_scene(
     job: _Job, original: Scene, refiner: Refiner | None, *, patchwise: bool
 ) -> dict[str, Any]:
     classifier = job.classifier
     scene = as_trained(classifier, original)
-    keep = _training_files(classifier)
-    check_map_path(job.out, scene=original, class_ids=classifier.class_ids, keep=keep)
-    if job.confidence is not None:
-        check_map_path(
-            job.confidence,
-            confidence=True,
-            scene=original,
-            class_ids=classifier.class_ids,
-            keep=keep,
-        )
-        if job.confidence.resolve() == job.out.resolve():
-            raise InputError(f"{job.out}: is given to both --out and --confidence. Name two files.")
     tiles = network_tiles(classifier, scene, job.world, job.progress, patchwise=patchwise)
     if not job.world.is_main:
         list(tiles)
@@ -116,6 +149,7 @@ def _predict_scene(
                 scores.write(tile.rows, tile.cols, values)
             found, sizes = np.unique(ids, return_counts=True)
             counts.update(dict(zip(found.tolist(), sizes.tolist(), strict=True)))
+        job.check_outputs()
     area = pixel_area(original)
     rows = [
         row | {"pixels": n, "area_m2": None if area is None else n * area}
@@ -125,19 +159,10 @@ def _predict_scene(
     return {"out": str(job.out), "shape": shape, "no_data": counts[0], "classes": rows}
 
 
-def _training_files(classifier: Classifier) -> list[str]:
-    """Return the cube, labels and masks that the run was trained on: no map may replace them."""
-    data = classifier.config["data"]
-    masks = str(data["split"]).partition(":")[2]
-    names = (data["source"], data["labels"], masks, *masks.split(","))
-    return [name for name in names if name and Path(name).is_file()]
-
-
 def _predict_images(job: _Job, data: ImageData) -> dict[str, Any]:
     classifier = job.classifier
     if job.out.suffix.lower() != ".csv":
         raise InputError(f"{job.out}: predictions for images are a table. Name a .csv file.")
-    require_writable(job.out.parent)
     images = data.tests.get("test", data.train)
     if data.tests:
         notice(f"{data.source} has a test set, so its {len(images):,} images are predicted.")
@@ -146,12 +171,13 @@ def _predict_images(job: _Job, data: ImageData) -> dict[str, Any]:
         return {}
     ids = np.array(classifier.class_ids)[scores.argmax(axis=1)].tolist()
     names = images.names or range(len(images))
-    with atomic_path(job.out) as temporary, temporary.open("w", newline="", encoding="utf-8") as f:
-        writer = csv.writer(f)
-        writer.writerow(["image", "class", "name", *(f"score_{i}" for i in classifier.class_ids)])
-        for name, key, row in zip(names, ids, scores, strict=True):
-            label = _as_text(classifier.class_names.get(key, ""))
-            writer.writerow([_as_text(str(name)), key, label, *(f"{value:.6f}" for value in row)])
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(["image", "class", "name", *(f"score_{i}" for i in classifier.class_ids)])
+    for name, key, row in zip(names, ids, scores, strict=True):
+        label = _as_text(classifier.class_names.get(key, ""))
+        writer.writerow([_as_text(str(name)), key, label, *(f"{value:.6f}" for value in row)])
+    write_text(job.out, text.getvalue())
     rows = [row | {"images": n} for row, n in _by_class(classifier, Counter(ids))]
     return {"out": str(job.out), "classes": rows}
 

@@ -1,9 +1,12 @@
 """What a run needs from its data, whether that is a scene or images."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+from capsule_zoo.errors import notice
 from capsule_zoo.progress import Progress
 from capsule_zoo.runs.saved import Classifier
 from capsule_zoo.training.batches import Samples
@@ -16,6 +19,17 @@ class Findings:
 
     metrics: dict[str, Any] = field(default_factory=dict)
     exhibits: dict[str, Any] = field(default_factory=dict)
+
+
+@contextmanager
+def optional_step(what: str, metrics: dict[str, Any]) -> Iterator[None]:
+    """Let no failure of a baseline, figure or report cost the run. It is noted in ``metrics``."""
+    try:
+        yield
+    except Exception as error:
+        cause = " ".join(f"{type(error).__name__}: {error}".split())
+        metrics.setdefault("failed", {})[what] = cause
+        notice(f"The {what} could not be made ({cause}). Models and accuracies are not affected.")
 
 
 class Task(Protocol):

@@ -1,12 +1,13 @@
 """Writing a scene in the library's own HDF5 layout."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from capsule_zoo.errors import InputError
-from capsule_zoo.files import StrPath, atomic_path, require_writable, user_path
+from capsule_zoo.files import WRITER, Output, StrPath, atomic_path, claim_outputs, user_path
 from capsule_zoo.scenes.axes import USUAL
 from capsule_zoo.scenes.opening import open_and_explain
 from capsule_zoo.scenes.read_options import ReadOptions
@@ -21,26 +22,48 @@ def convert_scene(
     options: ReadOptions | None = None,
     *,
     data_dir: StrPath | None = None,
+    force: bool = False,
 ) -> Scene:
     """Write any readable scene, with its labels, in the scene layout, and return it."""
     destination = user_path(destination)
-    require_writable(destination.parent)
-    opened = open_and_explain(source, options, data_dir)
-    for given in (source, opened.labels_source):
-        path = user_path(given or "")
-        if path.is_file() and destination.exists() and destination.samefile(path):
-            raise InputError(f"{destination}: that is the file being read. Choose another name.")
-    save_scene(opened.scene, destination)
+    inputs = [source, (options and options.labels) or source]
+    with claim_outputs([_describe_output(destination)], force=force, inputs=inputs) as claim:
+        opened = open_and_explain(source, options, data_dir)
+        claim.inputs = [*claim.inputs, user_path(opened.labels_source or source)]
+        claim.check()
+        _write_scene(opened.scene, destination)
     return opened.scene
 
 
-def save_scene(scene: Scene, path: StrPath) -> Path:
+def save_scene(scene: Scene, path: StrPath, *, force: bool = False) -> Path:
     """Write ``scene`` to an ``.h5`` file, a strip at a time, with every stored value unchanged."""
-    import h5py
-
     path = user_path(path)
+    with claim_outputs([_describe_output(path)], force=force, inputs=[scene.source]):
+        _write_scene(scene, path)
+    return path
+
+
+def _describe_output(path: Path) -> Output:
     if path.suffix.lower() not in SUFFIXES:
         raise InputError(f"{path}: a scene is written as HDF5. Give a name that ends in .h5.")
+    return Output(path, _is_converted)
+
+
+def _is_converted(path: Path) -> bool:
+    """A file to which someone has since added arrays, such as labels, is no longer just ours."""
+    import h5py
+
+    with h5py.File(path) as file:
+        return bool(file.attrs.get("writer") == _sign(file))
+
+
+def _sign(names: Iterable[str]) -> str:
+    return f"{WRITER} convert: {', '.join(sorted(names))}"
+
+
+def _write_scene(scene: Scene, path: Path) -> None:
+    import h5py
+
     # Through a Python file, a full disk is an OSError and not a failure inside HDF5's clean-up.
     with (
         atomic_path(path) as temporary,
@@ -66,7 +89,7 @@ def save_scene(scene: Scene, path: StrPath) -> Path:
             ids = sorted(scene.class_names)
             names = [_storable(scene.class_names[class_id]) for class_id in ids]
             file["class_ids"], file["class_names"] = ids, np.array(names, h5py.string_dtype())
-    return path
+        file.attrs["writer"] = _sign(file)
 
 
 def _cube_attributes(scene: Scene) -> dict[str, Any]:

@@ -6,19 +6,20 @@ from pathlib import Path
 from string import Template
 
 from capsule_zoo.errors import InputError
-from capsule_zoo.files import StrPath, require_writable, user_path, write_text
+from capsule_zoo.files import Output, StrPath, claim_outputs, user_path, write_text
 from capsule_zoo.registry import canonical, entries, require_kind
 
 _NAME = re.compile(r"[a-z][a-z0-9]*(-[a-z0-9]+)*")
 
 
-def new_plugin(kind: str, name: str, out: StrPath | None = None) -> Path:
+def new_plugin(kind: str, name: str, out: StrPath | None = None, *, force: bool = False) -> Path:
     """Write an installable package with a small working component and its test; return its folder.
 
     Args:
         kind: The kind of component.
         name: Its name in the registry.
         out: A new or empty folder; by default ``<name>-<kind>`` in the working directory.
+        force: Accept a folder that is in use. A file that was edited is still not replaced.
     """
     kind, name = require_kind(kind), canonical(name)
     if not _NAME.fullmatch(name):
@@ -35,8 +36,7 @@ def new_plugin(kind: str, name: str, out: StrPath | None = None) -> Path:
     distribution = name if name.endswith(f"-{kind}") else f"{name}-{kind}"
     module = distribution.replace("-", "_")
     folder = user_path(distribution if out is None else out)
-    require_writable(folder.parent)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.exists() and (not folder.is_dir() or (any(folder.iterdir()) and not force)):
         raise InputError(f"{folder}: is in use. Give a new or empty folder as --out.")
     values = {
         "kind": kind,
@@ -52,7 +52,12 @@ def new_plugin(kind: str, name: str, out: StrPath | None = None) -> Path:
         "pyproject.toml": "pyproject.toml",
     }
     templates = resources.files("capsule_zoo.testing") / "templates"
-    for path, template in files.items():
-        text = (templates / f"{template}.template").read_text("utf-8")
-        write_text(folder / path, Template(text).substitute(values))
+    texts = {}
+    for file_name, template in files.items():
+        source = (templates / f"{template}.template").read_text("utf-8")
+        texts[folder / file_name] = Template(source).substitute(values)
+    outputs = [Output(path, lambda file: file.read_text("utf-8") == texts[file]) for path in texts]
+    with claim_outputs(outputs, force=force):
+        for path, text in texts.items():
+            write_text(path, text)
     return folder

@@ -13,7 +13,7 @@ from rich.table import Table
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as one JSON document.")]
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -25,7 +25,7 @@ def console(*, stderr: bool = False) -> Console:
 
 def printable(text: object) -> str:
     """Spell out control characters, so that a name in a file cannot steer the terminal."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", str(text))
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]) & 0xFF:02x}", str(text))
 
 
 def say(text: str = "", *, style: str | None = None) -> None:

@@ -88,7 +88,9 @@ Backend = Annotated[
     str | None, _option("--backend", "NAME", "auto, reference, torch, native or triton.", _MACHINE)
 ]
 Devices = Annotated[int | None, _option("--devices", "N", "Start N processes.", _MACHINE)]
-Force = Annotated[bool, _switch("--force", "Replace what --out holds.")]
+Force = Annotated[
+    bool, _switch("--force", "Replace earlier output of capsule-zoo; never another file.")
+]
 
 
 def call_arguments(given: Mapping[str, Any]) -> dict[str, Any]:

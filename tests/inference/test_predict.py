@@ -67,6 +67,7 @@ def test_every_format_holds_the_models_classes_and_scores(scene_run, survey, tmp
 def test_pixels_and_areas_are_those_of_the_map(cli, scene_run, survey, tmp_path):
     data, ids, _ = survey
     command = ("predict", scene_run, "--data", data, "--out", tmp_path / "map.npy", "--patchwise")
+    command += ("--force",)
     summary, counts = json.loads(cli(*command, "--json").stdout), np.bincount(ids.ravel(), None, 10)
     assert (summary["shape"], summary["no_data"]) == ([12, 17], 12)
     assert summary["classes"] == [
@@ -85,6 +86,7 @@ def test_labels_are_pinned_on_the_training_cube_alone(scene_run, tmp_path, caplo
     np.testing.assert_array_equal(np.load(out), expected)
     assert "pins no labels" not in caplog.text
 
+    out.unlink()
     cz.predict(
         scene_run, write_scene(tmp_path / "b.h5", make_scene(seed=1)), out=out, refiner=ShowPins
     )
@@ -114,10 +116,11 @@ def test_a_faulty_refiner_leaves_the_earlier_map(scene_run, tmp_path, fault):
         def refine(self, scores, scene, pinned, valid):
             return fault(scores)
 
-    (tmp_path / "map.npy").write_bytes(b"earlier")
+    cz.predict(scene_run, out=tmp_path / "map.npy")
+    earlier = (tmp_path / "map.npy").read_bytes()
     with pytest.raises(cz.InputError, match="Faulty did not return finite scores"):
-        cz.predict(scene_run, out=tmp_path / "map.npy", refiner=Faulty)
-    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"earlier"]
+        cz.predict(scene_run, out=tmp_path / "map.npy", refiner=Faulty, force=True)
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [earlier]
 
 
 def test_other_bands_are_matched_by_wavelength_or_refused(cli, scene_run, tmp_path):
@@ -129,7 +132,7 @@ def test_other_bands_are_matched_by_wavelength_or_refused(cli, scene_run, tmp_pa
     np.testing.assert_array_equal(np.load(out), IDS[expected])
 
     unknown = write_scene(tmp_path / "unknown.h5", replace(scene, wavelengths=None))
-    result = cli("predict", scene_run, "--data", unknown, "--out", out)
+    result = cli("predict", scene_run, "--data", unknown, "--out", out, "--force")
     assert result.exit_code == 2
     assert "39 bands and the run was trained on 20" in result.stderr
 
@@ -152,7 +155,7 @@ def own_files(tmp_path_factory):
 def test_no_map_replaces_what_the_run_was_trained_on(own_files, survey, name):
     before = (own_files / f"{name}.npy").read_bytes()
     with pytest.raises(cz.InputError, match="would destroy the input"):
-        cz.predict(own_files / "run", survey[0], out=own_files / f"{name}.npy")
+        cz.predict(own_files / "run", survey[0], out=own_files / f"{name}.npy", force=True)
     assert (own_files / f"{name}.npy").read_bytes() == before
 
 
@@ -162,5 +165,6 @@ def test_a_band_that_the_run_dropped_may_hold_anything(own_files, tmp_path):
     np.save(tmp_path / "other.npy", cube)
     expected = cz.predict(own_files / "run", out=tmp_path / "map.npy")
     assert (
-        cz.predict(own_files / "run", tmp_path / "other.npy", out=tmp_path / "map.npy") == expected
+        cz.predict(own_files / "run", tmp_path / "other.npy", out=tmp_path / "map.npy", force=True)
+        == expected
     )

@@ -11,7 +11,7 @@ from capsule_zoo.maps import check_map_path, confidence_writer, map_writer, pale
 from capsule_zoo.scenes import open_scene
 from capsule_zoo.scenes.georeference import crs_from_epsg
 from capsule_zoo.scenes.windows import blocks
-from support.scenes import make_scene, write_scene
+from support.scenes import make_scene
 
 rasterio = pytest.importorskip("rasterio")
 pytestmark = pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
@@ -156,28 +156,6 @@ def test_a_tile_that_does_not_fit_is_an_error(tmp_path):
             writer.write(slice(0, 1), slice(0, 1), np.full((1, 1), 259))
 
 
-def test_inputs_are_never_overwritten(tmp_path):
-    scene = open_scene(write_scene(tmp_path / "cube.h5"))
-    (tmp_path / "link.h5").symlink_to(tmp_path / "cube.h5")
-    for name in ("labels.png", "raw.dat", "other.img"):
-        (tmp_path / name).write_bytes(b"mine")
-    keep = [tmp_path / "labels.png", tmp_path / "raw.dat"]
-    for name in ("cube.h5", "link.h5", "labels.png", "raw.hdr", "raw.dat.hdr"):
-        with pytest.raises(InputError, match="destroy"):
-            check_map_path(tmp_path / name, scene=scene, keep=keep)
-    with pytest.raises(InputError, match=r"other\.img is there already"):
-        check_map_path(tmp_path / "other.hdr")
-    check_map_path(tmp_path / "cube.hdr", scene=scene)
-
-
-def test_labels_beside_the_cube_are_never_overwritten(tmp_path):
-    scene = open_scene(write_scene(tmp_path / "cube.h5"))
-    np.save(tmp_path / "cube_gt.npy", scene.labels)
-    for inputs in ({"scene": scene}, {"keep": [tmp_path / "cube.h5"]}):
-        with pytest.raises(InputError, match="destroy"):
-            check_map_path(tmp_path / "cube_gt.npy", **inputs)
-
-
 def test_what_cannot_be_written_is_refused_first(tmp_path):
     with pytest.raises(InputError, match=r"\.tif"):
         check_map_path(tmp_path / "map.jpg")
@@ -187,6 +165,3 @@ def test_what_cannot_be_written_is_refused_first(tmp_path):
         check_map_path(tmp_path / "map.hdr", scene=make_scene(transform=(0, 1, 0.5, 0, 0, -1)))
     with pytest.raises(InputError, match="coordinate system"):
         check_map_path(tmp_path / "map.tif", scene=make_scene(crs="nonsense"))
-    (tmp_path / "file").touch()
-    with pytest.raises(InputError, match="cannot be written"):
-        check_map_path(tmp_path / "file" / "map.npy")

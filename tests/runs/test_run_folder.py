@@ -20,7 +20,7 @@ def metrics_of(run):
 
 
 def predicted(run, tmp_path, *data, **how):
-    cz.predict(run, *data, out=tmp_path / "map.npy", **how)
+    cz.predict(run, *data, out=tmp_path / "map.npy", force=True, **how)
     return np.load(tmp_path / "map.npy")
 
 

@@ -7,6 +7,7 @@ import typer
 
 from capsule_zoo_cli import scene_options as reading
 from capsule_zoo_cli.console import say
+from capsule_zoo_cli.options import Force
 
 PANEL = "Data"
 
@@ -22,11 +23,13 @@ def command(
     index_base: reading.IndexBase = None,
     labels_crs: reading.LabelsCrs = None,
     data_dir: reading.DataDir = None,
+    force: Force = False,
 ) -> None:
     """Write a scene and its labels as one HDF5 file, with every band and value unchanged."""
     from capsule_zoo.scenes import convert_scene
 
-    scene = convert_scene(source, destination, reading.read_options(locals()), data_dir=data_dir)
+    options = reading.read_options(locals())
+    scene = convert_scene(source, destination, options, data_dir=data_dir, force=force)
     rows, cols, bands = scene.shape
     labelled = (
         "no labels" if scene.labels is None else f"{(scene.labels > 0).sum():,} labelled pixels"

@@ -38,6 +38,7 @@ def command(
     cube_key: s.CubeKey = None,
     axes: s.Axes = None,
     drop_bands: s.DropBands = None,
+    force: o.Force = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Draw what a saved run has learned: reconstructions, poses, couplings, votes and bands."""

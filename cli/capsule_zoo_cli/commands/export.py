@@ -15,6 +15,7 @@ PANEL = "Train and use"
 def command(
     run: o.Run,
     out: Annotated[Path, typer.Option(metavar="FILE", help="The .onnx file to write.")],
+    force: o.Force = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Export a saved run to ONNX, preprocessing included."""
@@ -22,7 +23,7 @@ def command(
 
     with showing_progress() as progress:
         progress("Exporting", 0, None)
-        result = export_onnx(run, out)
+        result = export_onnx(run, out, force=force)
     if as_json:
         print_json(result)
         return

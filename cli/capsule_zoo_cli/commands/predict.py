@@ -44,6 +44,7 @@ def command(
     device: o.Device = None,
     backend: o.Backend = None,
     devices: o.Devices = None,
+    force: o.Force = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Give a class to every pixel of a scene, or to every image."""
