@@ -51,8 +51,13 @@ class Claim:
 
     outputs: dict[Path, Output]
     force: bool
-    inputs: Sequence[Path]
+    inputs: list[Path]
     refusal: str | None
+
+    def add_inputs(self, names: Iterable[StrPath]) -> None:
+        """Protect further inputs, which were known only once the data was opened."""
+        self.inputs += map(user_path, names)
+        self.check()
 
     def check(self) -> None:
         """Apply the rule to all that is not yet written, and first what no ``force`` cures."""

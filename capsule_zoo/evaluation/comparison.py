@@ -169,9 +169,9 @@ def _attempt(folder: Path, variant: Variant, title: str, progress: Progress) -> 
         write_json(run / stored.DIAGNOSTICS, diagnose_run(run, choose_device(variant.device)))
     except Exception as error:  # A plugin may raise anything.
         kind = "" if isinstance(error, InputError | RunError) else f"{type(error).__name__}: "
-        metrics = files.read_metrics(run)
-        stage = "Trained, but not diagnosed. " if metrics and "collapsed" not in metrics else ""
-        cause = " ".join(f"{stage}{kind}{error}".split())
+        metrics = files.read_metrics(run) or {}
+        stage = "Trained, but not diagnosed. " if metrics else ""
+        cause = metrics.get("collapsed") or " ".join(f"{stage}{kind}{error}".split())
         write_text(run / stored.ERROR, f"{cause}\n\n{traceback.format_exc()}")
         notice(f"{title} failed, and the others go on. See {run / stored.ERROR}")
 

@@ -63,7 +63,7 @@ def claim_comparison(folder: Path, *, force: bool) -> AbstractContextManager[Cla
         summary(SUMMARY, b'{\n  "format_version"'),
         summary(CSV, b"variant,"),
         summary(MARKDOWN, b"## "),
-        Output(folder / files.REPORT, lambda path: goes_on and files.is_page(path)),
+        Output(folder / files.REPORT, files.is_comparison_page),
     ]
     return claim_outputs(outputs, force=force or goes_on, refusal=files.describe_run(folder))
 

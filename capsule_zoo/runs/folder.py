@@ -43,6 +43,9 @@ _PICTURES = ("reconstructions", "perturbations", "couplings", "votes", "band-imp
 _METRICS_KEYS = {"model", "samples", "test", "parameters", "backend", "device", "train_seconds"}
 
 is_model_file = begins_with(rb'.{8}\{"__metadata__":\{"capsule_zoo":')
+_PAGE = rb'<!doctype html>\n.{0,400}<link rel="icon" href="data:,">\n<title>'
+is_comparison_page = begins_with(_PAGE + b"Comparing ")
+_is_run_page = begins_with(_PAGE + b"(?!Comparing )")
 _SIGNATURES = {
     CONFIG: begins_with(rb"format_version: \d+\r?\n"),
     MODEL: is_model_file,
@@ -146,11 +149,6 @@ def is_figure(path: Path) -> bool:
     return is_old_run and begins_with(maker + b"Matplotlib")(path)
 
 
-def is_page(path: Path) -> bool:
-    """Whether an HTML file is a report."""
-    return f"<footer>Written by {WRITER} ".encode() in path.read_bytes()
-
-
 def write_history(folder: Path, history: Sequence[Mapping[str, float]]) -> None:
     """Write a row for each epoch that has ended."""
     if history:
@@ -174,7 +172,7 @@ def _is_run_file(path: Path) -> bool:
     """Tell by its content, or, since it may be damaged, by the run that surrounds it."""
     folder = path.parent
     if path.name == REPORT:
-        return is_page(path) and b"<title>Comparing " not in path.read_bytes()
+        return _is_run_page(path)
     if path.name == MAP:
         return is_figure(path)
     signed = {name for name, test in _SIGNATURES.items() if Output(folder / name, test).is_ours()}

@@ -2,14 +2,17 @@
 
 import copy
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from capsule_zoo.assembly import DEFAULT_MODEL, Blueprint
 from capsule_zoo.components import resolve
-from capsule_zoo.config import Sections, config_document
+from capsule_zoo.config import Sections, config_document, merge
 from capsule_zoo.errors import InputError, notice
 from capsule_zoo.kernels import require_backend
 from capsule_zoo.model import Model
@@ -33,7 +36,7 @@ DEFAULT_DATA = {True: "indian-pines", False: "digits"}
 
 # What may differ when a run is resumed. That it is the same data is checked by its values.
 _MOVABLE = {
-    "data": ("source", "directory", "labels", "split"),
+    "data": ("source", "directory", "labels", "labels_key", "index_base", "labels_crs", "split"),
     "train": ("device", "backend", "compile", "tensorboard"),
 }
 
@@ -77,6 +80,18 @@ def plan_run(sections: Sections, world: World) -> Plan:
     else:
         task = ImageTask(found, data, blueprint, sections, seed=train.seed)
     return planned(task, config_document(sections, components, task.settings), world)
+
+
+def plan_with_stored_labels(sections: Sections, stored: Path, world: World) -> Plan:
+    """Plan a format 1 run on the labels that it stored, if its label file now reads otherwise."""
+    with suppress(InputError):
+        plan = plan_run(sections, world)
+        with np.load(stored) as archive:
+            if np.array_equal(getattr(plan.task, "labels", ()), archive["labels"]):
+                return plan
+    plan = plan_run(merge(sections, {"data": {"labels": str(stored)}}), world)
+    notice(f"The label file is no longer read as it was, so the run goes on with {stored}.")
+    return plan
 
 
 def planned(task: Task, config: dict[str, Any], world: World) -> Plan:

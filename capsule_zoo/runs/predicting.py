@@ -53,6 +53,7 @@ def predict(
     confidence: StrPath | None = None,
     refiner: Spec | None = None,
     patchwise: bool = False,
+    allow_unfamiliar: bool = False,
     force: bool = False,
     device: str = "auto",
     backend: str = "auto",
@@ -69,6 +70,7 @@ def predict(
         confidence: A file for every class's score at every pixel.
         refiner: Refine the map. Without one it is the network's own.
         patchwise: Classify each pixel's patch on its own: the same scores, far more slowly.
+        allow_unfamiliar: Map a scene even if its spectra lie far from the training scene's.
         force: Replace outputs that an earlier ``predict`` wrote.
         devices: How many processes share the work.
         flags: Options that say how data is read, such as ``cube_key`` and ``data_dir``.
@@ -91,13 +93,16 @@ def predict(
         own = outputs if devices == 1 or is_main_process() else []
         inputs = _list_inputs(classifier, data)
         claim = stack.enter_context(claim_outputs(own, force=force, inputs=inputs))
-        call |= {"device": device, "backend": backend} | flags
-        world = stack.enter_context(joined(device, devices, call))
+        call |= {"device": device, "backend": backend, "allow_unfamiliar": allow_unfamiliar}
+        world = stack.enter_context(joined(device, devices, call | flags))
         with world.main_first():
             found = reopen(classifier, {"data": data, **flags}, with_labels=False)
+        if isinstance(found, Scene):
+            claim.add_inputs(getattr(found.cube, "paths", ()))
         job = _Job(classifier.to(world.device), path, scores_path, world, progress, claim.check)
         if isinstance(found, Scene):
-            return _predict_scene(job, found, chosen, patchwise=patchwise)
+            scene = as_trained(classifier, found, familiar_only=not allow_unfamiliar)
+            return _predict_scene(job, found, scene, chosen, patchwise=patchwise)
         if chosen is not None or confidence is not None:
             raise InputError(
                 f"{found.source}: holds images, and --refiner and --confidence are for scenes. "
@@ -126,10 +131,9 @@ def _list_inputs(classifier: Classifier, data: StrPath | None) -> list[Path]:
 
 
 def _predict_scene(
-    job: _Job, original: Scene, refiner: Refiner | None, *, patchwise: bool
+    job: _Job, original: Scene, scene: Scene, refiner: Refiner | None, *, patchwise: bool
 ) -> dict[str, Any]:
     classifier = job.classifier
-    scene = as_trained(classifier, original)
     tiles = network_tiles(classifier, scene, job.world, job.progress, patchwise=patchwise)
     if not job.world.is_main:
         list(tiles)

@@ -22,7 +22,13 @@ from capsule_zoo.runs import folder as files
 from capsule_zoo.runs.checkpoint import Checkpoint, log_epoch, require_tensorboard
 from capsule_zoo.runs.fingerprints import is_same_data
 from capsule_zoo.runs.flags import command_words, layers_from_arguments, list_data_files
-from capsule_zoo.runs.plan import Plan, plan_run, rehearse, require_same_run
+from capsule_zoo.runs.plan import (
+    Plan,
+    plan_run,
+    plan_with_stored_labels,
+    rehearse,
+    require_same_run,
+)
 from capsule_zoo.runs.saved import Classifier, load, save
 from capsule_zoo.runs.task import optional_step
 from capsule_zoo.tensorfiles import read_tensors
@@ -103,6 +109,7 @@ def train(
             raise InputError("--resume carries on in the run's own folder. Drop --out and --force.")
         if not (user_path(resume) / files.CONFIG).is_file():
             raise InputError(f"{resume}: holds no run to resume. Start one with --out {resume}.")
+        _mend_config(user_path(resume))
         layers.insert(0, read_config(resume))
     folder = resume if resume is not None else out
     # A run's own config may be replaced along with that run, but a copy of one is the user's.
@@ -146,16 +153,37 @@ def run_training(
         world = stack.enter_context(joined(device, devices, job))
         stack.enter_context(own_randomness(world.device))
         progress("Preparing", 0, None)
-        plan = plan_run(sections, world)
+        saved = read_mapping(folder / files.CONFIG) if resume and folder else {}
+        if (
+            folder
+            and saved.get("format_version") == 1
+            and zipfile.is_zipfile(folder / files.LABELS)
+        ):
+            plan = plan_with_stored_labels(sections, folder / files.LABELS, world)
+        else:
+            plan = plan_run(sections, world)
         config = plan.classifier.config
         config["command"] = shlex.join(["capsule-zoo", "train", *command_words(sections)])
         if resume and folder is not None:
-            saved = read_mapping(folder / files.CONFIG)
             require_same_run(saved, config, folder / files.CONFIG)
             config["command"] = saved.get("command", config["command"])
             if (folder / files.MODEL).exists() and not (folder / files.CHECKPOINT).exists():
                 return _conclude(folder, _test_again(plan, folder, world, progress))
         return _carry_out(plan, folder, world, progress, resume=resume, force=force)
+
+
+def _mend_config(folder: Path) -> None:
+    """A config that was cut short may still parse, and would then describe another run."""
+    path = folder / files.CONFIG
+    if b"\nversions:" in path.read_bytes():
+        return
+    if not (folder / files.MODEL).exists():
+        raise InputError(
+            f"{path}: is not a run's whole config. Copy it again, or start a run with --out."
+        )
+    with files.claim_run(folder, force=True):
+        write_yaml(path, read_tensors(folder / files.MODEL)[1]["config"])
+    notice(f"{path} was damaged, and has been restored from the model.")
 
 
 def _read_intact_run(folder: Path) -> dict[str, Any] | None:

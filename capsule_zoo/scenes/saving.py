@@ -26,11 +26,10 @@ def convert_scene(
 ) -> Scene:
     """Write any readable scene, with its labels, in the scene layout, and return it."""
     destination = user_path(destination)
-    inputs = [source, (options and options.labels) or source]
+    inputs = [source]
     with claim_outputs([_describe_output(destination)], force=force, inputs=inputs) as claim:
         opened = open_and_explain(source, options, data_dir)
-        claim.inputs = [*claim.inputs, user_path(opened.labels_source or source)]
-        claim.check()
+        claim.add_inputs([opened.labels_source or source])
         _write_scene(opened.scene, destination)
     return opened.scene
 

@@ -99,7 +99,11 @@ def call_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
 
     arguments = {k: v for k, v in given.items() if v is not None and k != "as_json"}
     if "assignments" in arguments:
-        arguments["options"] = parse_assignments(arguments.pop("assignments"))
+        assignments = arguments.pop("assignments")
+        keys = [registry.canonical(text.partition("=")[0]) for text in assignments]
+        if repeated := [key for key in keys if keys.count(key) > 1]:
+            raise InputError(f"--set {repeated[0]} takes one value. Give it once.")
+        arguments["options"] = parse_assignments(assignments)
     return arguments
 
 

@@ -92,7 +92,7 @@ def test_tiles_shared_out_give_the_same_scores(scene_run, tmp_path):
         cz.predict(
             scene_run,
             data,
-            out=tmp_path / "map.npy",
+            out=tmp_path / f"map-{devices}.npy",
             confidence=tmp_path / f"{devices}.npy",
             device="cpu",
             devices=devices,

@@ -3,7 +3,9 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 from PIL import Image
@@ -42,7 +44,7 @@ def test_a_failed_extra_does_not_cost_the_run(scene_file, tmp_path, monkeypatch,
     assert cz.load(tmp_path).class_ids == (1, 2, 5, 9)
 
 
-@pytest.mark.parametrize("name", ["metrics.json", "split.npz", "labels.npz"])
+@pytest.mark.parametrize("name", ["metrics.json", "split.npz", "labels.npz", "config.yaml"])
 def test_resume_rebuilds_a_truncated_file_without_training(scene_run, tmp_path, name):
     run = shutil.copytree(scene_run, tmp_path / "run")
     os.truncate(run / name, 40)
@@ -52,12 +54,19 @@ def test_resume_rebuilds_a_truncated_file_without_training(scene_run, tmp_path, 
     assert len({(r / "model.safetensors").read_bytes() for r in (run, scene_run)}) == 1
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "config.yaml"])
-def test_a_file_beyond_repair_is_named(scene_run, tmp_path, name):
+def test_a_file_beyond_repair_is_named(scene_run, tmp_path):
     run = shutil.copytree(scene_run, tmp_path / "run")
-    (run / name).write_bytes(b"\0" * 50)
-    with pytest.raises(cz.InputError, match=name):
+    os.truncate(run / "model.safetensors", 500)
+    with pytest.raises(cz.InputError, match="model.safetensors: is damaged"):
         cz.train(resume=run)
+
+
+def test_a_format_1_run_resumes_on_the_labels_that_it_stored(tmp_path, monkeypatch):
+    shutil.copytree(Path(__file__).parents[1] / "stored/v1", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    with h5py.File("scene.h5", "a") as file:
+        file["labels"][:] = file["labels"][:] * 2
+    assert cz.load(cz.train(resume="unfinished")).class_ids == cz.load("finished").class_ids
 
 
 def test_a_collapsed_model_fails_and_replaces_nothing(

@@ -46,14 +46,10 @@ def test_forced_run_that_fails_keeps_the_one_before(scene_run, scene_file, tmp_p
         with pytest.raises(cz.RunError, match="NaN.*replaced-run"):
             train_quickly(scene_file, out, learning_rate=1e30, force=True)
         assert contents(out / "replaced-run") == contents(scene_run)
-    train_quickly(scene_file, out)
+    with pytest.raises(cz.InputError, match="replaced-run.*--force"):
+        train_quickly(scene_file, out)
+    train_quickly(scene_file, out, force=True)
     assert contents(out).keys() == contents(scene_run).keys()
-
-
-def test_force_keeps_namesakes_that_no_run_wrote(scene_file, tmp_path):
-    (tmp_path / "config.yaml").write_text("mine: true")
-    train_quickly(scene_file, tmp_path, force=True)
-    assert [path.read_text() for path in tmp_path.glob("replaced-*/*")] == ["mine: true"]
 
 
 def test_finished_run_is_not_passed_off_as_another(scene_run, scene_file, tmp_path):
@@ -89,16 +85,6 @@ def test_nan_scores_never_become_an_accuracy(pictures, tmp_path, own_registry):
         train_on(pictures, tmp_path / "run", routing=SourInEvaluation)
     with pytest.raises(cz.InputError, match="in this process alone"):
         train_on(pictures, tmp_path / "two", routing=SourInEvaluation, devices=2)
-
-
-@pytest.mark.parametrize("flag", ["out", "confidence"])
-def test_map_replaces_a_map_but_never_a_cube(scene_run, tmp_path, flag):
-    targets = {"out": tmp_path / "map.h5", "confidence": tmp_path / "scores.h5"}
-    assert cz.predict(scene_run, **targets) == cz.predict(scene_run, **targets)
-    before = write_scene(targets[flag], make_scene(seed=1)).read_bytes()
-    with pytest.raises(cz.InputError, match="holds a cube"):
-        cz.predict(scene_run, **targets)
-    assert targets[flag].read_bytes() == before
 
 
 def test_loaded_scene_model_rebuilds_stored_values(scene_file, tmp_path):

@@ -26,6 +26,13 @@ def command(
     patchwise: Annotated[
         bool, typer.Option("--patchwise", help="Turn whole-scene inference off.")
     ] = False,
+    allow_unfamiliar: Annotated[
+        bool,
+        typer.Option(
+            "--allow-unfamiliar",
+            help="Go on even if the spectra lie far from the training scene's.",
+        ),
+    ] = False,
     data: o.Data = None,
     data_dir: s.DataDir = None,
     cube_key: s.CubeKey = None,
