@@ -7,13 +7,14 @@ from capsule_zoo.files import StrPath, user_path
 from capsule_zoo.images.archives import holds_images, read_archive
 from capsule_zoo.images.folders import PICTURE_SUFFIXES, files_in, is_picture, read_pictures
 from capsule_zoo.images.sets import ImageData
+from capsule_zoo.scenes.band_files import holds_bands
 
 
 def is_image_source(path: StrPath) -> bool:
     """Whether ``path`` is a folder of pictures, one picture, or an ``.npz`` of images."""
     path = user_path(path)
     if path.is_dir():
-        return any(is_picture(file) for file in files_in(path))
+        return any(is_picture(file) for file in files_in(path)) and not holds_bands(path)
     if path.suffix.lower() == ".npz":
         return holds_images(path)
     return path.is_file() and path.suffix.lower() in PICTURE_SUFFIXES

@@ -1,5 +1,6 @@
 """From ``--data`` to a scene or a set of images."""
 
+import glob
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from capsule_zoo.config import Sections
 from capsule_zoo.errors import InputError, notice
 from capsule_zoo.files import user_path
 from capsule_zoo.images import ImageData, is_image_source, open_images
+from capsule_zoo.scenes.band_files import is_pattern
 from capsule_zoo.scenes.opening import dataset_name, open_scene
 from capsule_zoo.scenes.read_options import ReadOptions
 from capsule_zoo.scenes.scene import Scene
@@ -19,7 +21,7 @@ class DataSettings(ReadOptions):
     """The ``data`` section of a config: which data, how it is read, and how it is split.
 
     Args:
-        source: A file, a folder or a data set's name.
+        source: A file, a folder, a pattern of band files or a data set's name.
         directory: Where a named data set's files are, if not in the cache.
         split: How labelled samples are divided into training and test.
         validation: The share of the training side to keep for validation, such as "10%".
@@ -82,7 +84,7 @@ def open_data(
         raise InputError(f"{source}: is a path, and --data-dir is for named data sets. Drop it.")
     elif options:
         raise InputError(f"{source}: is no named data set, so dataset.* options do not apply.")
-    elif is_image_source(path):
+    elif is_image_source(path) or (path.is_dir() and channels and not bands):
         is_pictures, size = True, settings.image_size if image_size is None else image_size
         found = open_images(
             path, need_labels=need_labels and with_labels, channels=channels, size=size
@@ -103,6 +105,8 @@ def open_data(
 
 
 def _absolute(path: str | None) -> str | None:
+    if path is not None and is_pattern(user_path(path)):
+        return str(glob.escape(str(Path.cwd())) / user_path(path))
     if path is None or not user_path(path).exists():
         return path
     return str(user_path(path).absolute())

@@ -11,7 +11,6 @@ from capsule_zoo.scenes.read_options import ReadOptions
 from capsule_zoo.scenes.reader import Reader, Variable
 from capsule_zoo.scenes.saving import convert_scene, save_scene
 from capsule_zoo.scenes.scene import Array, Scene
-from capsule_zoo.scenes.text import decode_text
 
 __all__ = [
     "Array",
@@ -23,7 +22,6 @@ __all__ = [
     "Variable",
     "convert_scene",
     "crs_from_epsg",
-    "decode_text",
     "inspect_scene",
     "open_scene",
     "read_label_map",

@@ -15,8 +15,6 @@ from capsule_zoo.scenes.scene import Array
 
 Window = tuple[slice, ...]
 
-_RUN_BYTES = 16 << 20
-
 
 class FileArray(ABC):
     """An array in the file at ``path``, indexed like NumPy's. A subclass reads one window."""
@@ -53,7 +51,6 @@ class FileArray(ABC):
             return np.empty(shape, self.dtype)[tuple(within)]
         require_memory(self.path, math.prod(shape) * self.dtype.itemsize)
         with reading(self.path):
-            self.require_plausible()
             return self.read(tuple(window)).astype(self.dtype, copy=False)[tuple(within)]
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
@@ -63,8 +60,7 @@ class FileArray(ABC):
 class RawArray(FileArray):
     """Uncompressed values in C order, from byte ``offset`` of a file.
 
-    They are read, not memory-mapped: mapped pages count as the process's memory, and a mapped
-    file that shrinks kills it.
+    The file is mapped only during a read, as mapped pages count as the process's memory.
     """
 
     def __init__(self, path: Path, shape: Sequence[int], dtype: DTypeLike, offset: int = 0) -> None:
@@ -80,27 +76,17 @@ class RawArray(FileArray):
             )
 
     def read(self, window: Window) -> NDArray[Any]:
-        shape = [part.stop - part.start for part in window]
-        lead = max(0, 2 - len(shape))
-        planes, lines, *inner = (slice(0, 1),) * lead + window
-        _, line_count, *line_shape = (1,) * lead + self.shape
-        line_bytes = math.prod(line_shape) * self.stored.itemsize
-        step = max(1, _RUN_BYTES // line_bytes)
-        block = np.empty([1] * lead + shape, self.dtype)
-        with self.path.open("rb") as file:
-            for plane, out in zip(range(planes.start, planes.stop), block, strict=True):
-                file.seek(self.offset + (plane * line_count + lines.start) * line_bytes)
-                for start in range(0, len(out), step):
-                    count = min(step, len(out) - start)
-                    run = np.frombuffer(file.read(count * line_bytes), self.stored)
-                    out[start : start + count] = run.reshape(count, *line_shape)[:, *inner]
-        return block.reshape(shape)
+        mapped = np.memmap(self.path, self.stored, "r", self.offset, self.shape)
+        return np.array(mapped[window], self.dtype)
 
 
 class _Rearranged(FileArray):
     def __init__(self, source: FileArray, axes: Sequence[int]) -> None:
         super().__init__(source.path, [source.shape[axis] for axis in axes], source.dtype)
         self.source, self.axes = source, list(axes)
+
+    def require_plausible(self) -> None:
+        self.source.require_plausible()
 
     def read(self, window: Window) -> NDArray[Any]:
         parts = dict(zip(self.axes, window, strict=True))

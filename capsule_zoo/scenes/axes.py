@@ -11,7 +11,8 @@ from capsule_zoo.errors import InputError, notice
 from capsule_zoo.scenes.arrays import FileArray, rearranged
 from capsule_zoo.scenes.limits import require_scene_shape, shape_text
 from capsule_zoo.scenes.reader import Variable
-from capsule_zoo.scenes.scene import Metadata, Scene
+from capsule_zoo.scenes.scene import Array, Metadata, Scene
+from capsule_zoo.scenes.variables import FEW_BANDS
 
 Order = tuple[str, ...]
 
@@ -77,14 +78,13 @@ def settle_axes(
         if order != usual:
             notice(f"{path}: going by {reasons}, its axes are {','.join(order)}.")
         return order
-    if usual.index("bands") in possible:
-        other = _BY_BAND_AXIS[min(possible - {usual.index("bands")})]
-        notice(
-            f"{path}: nothing in it settles the order of its axes, so {shape_text(shape)} is "
-            f"read as {','.join(usual)}. If that is wrong, pass --axes, as in --axes "
-            f"{','.join(other)}."
-        )
-        return usual
+    band_axis = usual.index("bands")
+    if band_axis in possible:
+        rivals = {axis for axis in possible if _looks_more_spectral(cube.data, axis, band_axis)}
+        if not rivals:
+            notice(f"{path}: {shape_text(shape)} is read as {','.join(usual)}, as is usual.")
+            return usual
+        reasons, evidence = "its shape and values", {"": {band_axis, *rivals}}
     options = " or ".join(
         f"--axes {','.join(_BY_BAND_AXIS[axis])} ({shape[axis]} bands)"
         for axis in sorted(set().union(*evidence.values()))
@@ -93,6 +93,18 @@ def settle_axes(
         f"{path}: going by {reasons}, the cube of {shape_text(shape)} can be read in more than "
         f"one way. Pass {options}."
     )
+
+
+def _looks_more_spectral(data: Array, axis: int, usual: int) -> bool:
+    """Bands differ in level more than rows do, and are the short or the odd side of a cube."""
+    shape = data.shape
+    is_odd = shape[axis] != shape[usual] and shape.count(shape[usual]) == 2
+    if shape[usual] <= FEW_BANDS or not (shape[axis] < shape[usual] or is_odd):
+        return False
+    middle = np.nan_to_num(data[tuple(slice(max(0, n // 2 - 32), n // 2 + 32) for n in shape)])
+    levels = [np.median(middle, axis=tuple({0, 1, 2} - {kept})) for kept in (axis, usual)]
+    rival, own, overall = (np.median(np.abs(v - np.median(v))) for v in (*levels, middle))
+    return bool(rival > 2 * own and rival > overall / 3)
 
 
 def _asked_order(path: Path, asked: str, stated: Order | None) -> Order:
@@ -138,18 +150,17 @@ def oriented(path: Path, cube: Variable, order: Order) -> Scene:
     if isinstance(data, FileArray):
         data.require_plausible()
     facts = {field.name: getattr(cube, field.name) for field in fields(Metadata)}
-    for name in ("wavelengths", "good_bands", "scale", "offset"):
-        shape = np.shape(facts[name])
-        if shape not in ((), (data.shape[2],)):
-            notice(f"{path}: it has {data.shape[2]} bands but {shape[0]} of {name}: ignored.")
-            del facts[name]
-    for name in ("scale", "offset", "transform"):
-        values = facts.get(name)
-        if values is None:
-            continue
-        if not np.isfinite(values).all() or (name == "scale" and not np.any(values)):
-            notice(f"{path}: its {name} is not usable, and is ignored.")
-            del facts[name]
+    if cube.wavelengths is not None and len(cube.wavelengths) != data.shape[2]:
+        notice(f"{path}: it has {data.shape[2]} bands but not as many wavelengths: ignored.")
+        del facts["wavelengths"]
+    for name in ("good_bands", "scale", "offset", "transform"):
+        values = 1 if facts[name] is None else facts[name]
+        fits = name == "transform" or np.shape(values) in ((), (data.shape[2],))
+        if not fits or not np.isfinite(values).all() or (name == "scale" and not np.any(values)):
+            raise InputError(
+                f"{path}: its {name} is not usable for a cube of {shape_text(data.shape)}. "
+                "Correct it or remove it, or pass --axes if the bands are on another axis."
+            )
     stated = axis_order(cube.axes or "")
     if facts.get("transform") and stated and order != stated:
         x, x_col, x_row, y, y_col, y_row = facts["transform"]

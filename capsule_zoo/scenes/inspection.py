@@ -17,6 +17,8 @@ from capsule_zoo.scenes.read_options import ReadOptions
 from capsule_zoo.scenes.reader import Variable
 from capsule_zoo.scenes.variables import NoCubeError
 
+_STRIP_BYTES = 16 << 20
+
 
 def inspect_scene(
     source: StrPath, options: ReadOptions | None = None, *, data_dir: StrPath | None = None
@@ -46,6 +48,7 @@ def inspect_scene(
         "dtype": scene.cube.dtype.name,
         "wavelengths": _listed(scene.wavelengths),
         "bad_bands": band_ranges(~scene.usable_bands) or None,
+        "bands": _describe_bands(opened),
         "scale": _listed(scene.scale),
         "offset": _listed(scene.offset),
         "nodata": nodata if nodata is None or math.isfinite(nodata) else str(nodata),
@@ -54,6 +57,29 @@ def inspect_scene(
         "labels": labels and _classes(labels, opened.labels_source),
         "as_labels": _as_labels(opened),
     }
+
+
+def _describe_bands(opened: Opened) -> list[dict[str, Any]]:
+    """Give each band's range of stored values and its share of no-data, over the whole cube."""
+    scene, cube = opened.scene, opened.variables.get(opened.cube_key or "")
+    rows, cols, bands = scene.shape
+    low, high, missing = np.full(bands, np.inf), np.full(bands, -np.inf), np.zeros(bands, int)
+    for strip in scene.strips(_STRIP_BYTES):
+        block = scene.read(strip).reshape(-1, bands)
+        gaps = scene.gaps(block) | scene.blank(block)[:, None]
+        missing += gaps.sum(axis=0)
+        low = np.minimum(low, np.where(gaps, np.inf, block).min(axis=0))
+        high = np.maximum(high, np.where(gaps, -np.inf, block).max(axis=0))
+    return [
+        {
+            "band": band + 1,
+            "name": cube.band_names[band] if cube and cube.band_names else None,
+            "min": float(low[band]) if low[band] <= high[band] else None,
+            "max": float(high[band]) if low[band] <= high[band] else None,
+            "nodata_share": float(missing[band] / (rows * cols)),
+        }
+        for band in range(bands)
+    ]
 
 
 def _listed(values: Any) -> Any:

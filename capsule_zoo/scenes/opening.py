@@ -12,7 +12,9 @@ from capsule_zoo.errors import InputError, notice
 from capsule_zoo.files import StrPath, user_path
 from capsule_zoo.registry import canonical, list_components, load_component
 from capsule_zoo.scenes.axes import USUAL, Order, oriented, settle_axes, stored_like
-from capsule_zoo.scenes.bands import drop_bands, survey
+from capsule_zoo.scenes.band_files import is_pattern, read_band_files
+from capsule_zoo.scenes.bands import drop_bands
+from capsule_zoo.scenes.fill import survey
 from capsule_zoo.scenes.label_classes import LabelMap
 from capsule_zoo.scenes.labels import LabelSource, find_siblings
 from capsule_zoo.scenes.read_options import ReadOptions
@@ -49,7 +51,7 @@ def open_scene(
     """Open a file in any readable format, or a named data set. The cube stays on disk if it can.
 
     Args:
-        source: A path, the name of a data set, or a scene that is already loaded.
+        source: A file, a folder or pattern of band files, the name of a data set, or a scene.
         options: Whatever the files leave open.
         data_dir: Where a named data set's files are, if not in the cache.
         need_labels: Refuse a scene that has no labelled pixel.
@@ -106,7 +108,7 @@ def dataset_name(source: StrPath) -> str | None:
     text, names = os.fspath(source), list_components("dataset")
     path = user_path(text)
     is_named = canonical(text).rpartition(":")[2] in {name.rpartition(":")[2] for name in names}
-    if os.path.lexists(path) and not (path.is_dir() and is_named):
+    if (os.path.lexists(path) or is_pattern(path)) and not (path.is_dir() and is_named):
         return None
     if is_named:
         return canonical(text)
@@ -151,7 +153,10 @@ def _open_file(
     bands: int | None,
     class_names: Mapping[int, str] | None,
 ) -> Opened:
-    reader, variables = read_variables(path)
+    if path.is_dir() or is_pattern(path):
+        reader, variables = "band files", {"bands": read_band_files(path)}
+    else:
+        reader, variables = read_variables(path)
     key = choose_cube(path, variables, options.cube_key)
     others = {n: stored_like(variables[key], found) for n, found in variables.items() if n != key}
     own = LabelSource(path, others)
@@ -202,7 +207,9 @@ def _labelled(
     if labels is None:
         return opened
     names = labels.names or (scene.class_names if _same_numbering(scene, labels) else {})
-    scene = replace(scene, labels=labels.ids, class_names=names)
+    scene = replace(
+        scene, labels=labels.ids, class_names=names, ids_from_names=labels.ids_from_names
+    )
     return replace(opened, scene=scene, labels_source=str(source.path))
 
 

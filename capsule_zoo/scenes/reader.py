@@ -16,11 +16,13 @@ class Variable(Metadata):
         data: The values: a NumPy array, or a ``FileArray`` to leave them on disk.
         axes: The order of the axes, such as ``"bands,rows,cols"``, if the file says.
         usual_axes: The order to assume for a 3-D array if nothing settles it.
+        band_names: What ``inspect`` calls each band.
     """
 
     data: Array
     axes: str | None = None
     usual_axes: str = "rows,cols,bands"
+    band_names: tuple[str, ...] = ()
 
 
 class Reader(ABC):

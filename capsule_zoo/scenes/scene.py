@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 STRIP_BYTES = 64 << 20
+# No measurement is this large, or this far below zero in every band at once.
+_HUGE_FILL, _PLAIN_FILL = np.float64(1e30), np.float64(-999)
 
 Transform = tuple[float, ...]
 
@@ -35,6 +37,8 @@ class Metadata:
         scale: One factor, or one per band: value = stored x scale + offset.
         offset: See ``scale``.
         nodata: The stored value that means no measurement.
+        fills: More such values.
+        has_alpha: Whether the last band is 0 where a pixel has no data.
         crs: The coordinate reference system as WKT, or as ``EPSG:n`` if no WKT can be had.
         transform: Pixel corner to map coordinates, six numbers in GDAL's order.
         envi_georeference: An ENVI header's ``map info`` and ``coordinate system string``, under
@@ -47,6 +51,8 @@ class Metadata:
     scale: float | NDArray[Any] = 1.0
     offset: float | NDArray[Any] = 0.0
     nodata: float | None = None
+    fills: tuple[float, ...] = ()
+    has_alpha: bool = False
     crs: str | None = None
     transform: Transform | None = None
     envi_georeference: dict[str, str] = field(default_factory=dict)
@@ -60,11 +66,15 @@ class Scene(Metadata):
         cube: Stored values, (rows, cols, bands). It may stay on disk: use ``read``.
         labels: Integer class ids, (rows, cols), with 0 for unlabelled.
         source: The file or data set that it came from, for messages.
+        ids_from_names: Whether the labels gave only names, which were then numbered.
+        is_surveyed: Whether fill that is not declared counts too, as after ``open_scene``.
     """
 
     cube: Array
     labels: NDArray[Any] | None = None
     source: str = "the scene"
+    ids_from_names: bool = field(default=False, kw_only=True)
+    is_surveyed: bool = field(default=False, kw_only=True)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -90,23 +100,39 @@ class Scene(Metadata):
             yield slice(start, min(start + step, rows))
 
     def valid(self, block: NDArray[Any]) -> NDArray[np.bool_]:
-        """Return which pixels of ``block``, stored values with bands last, have data.
-
-        A pixel has none if any good band holds NaN, infinity or the no-data value. A dark band
-        may truly be 0, so a no-data value of 0 counts only when every good band holds it.
-        """
+        """Return which pixels of ``block``, stored values with bands last, have data."""
         bands = True if self.good_bands is None else self.good_bands
-        absent = np.asarray(self.gaps(block).any(axis=-1, where=bands))
-        if self.nodata == 0:
-            absent |= ~block.any(axis=-1, where=bands)
-        return ~absent
+        return np.asarray(~(self.gaps(block).any(axis=-1, where=bands) | self.blank(block)))
 
     def gaps(self, block: NDArray[Any]) -> NDArray[np.bool_]:
-        """Return which single values are NaN, infinite, or a no-data value other than 0."""
-        gaps = ~np.isfinite(block)
+        """Return which single values are NaN, infinite or fill.
+
+        A dark band may truly be 0, so a no-data value of 0 counts only in ``blank``.
+        """
+        gaps = np.zeros(block.shape, bool)
+        low, high = (float(block.min()), float(block.max())) if block.size else (0.0, 0.0)
+        limit = _HUGE_FILL if self.is_surveyed else np.inf
+        if not -limit < low <= high < limit:
+            gaps = ~(np.abs(block) < limit)
+            low, high = (float(f(block, where=~gaps, initial=0)) for f in (np.min, np.max))
         if self.nodata:
             gaps |= equals_stored(block, self.nodata)
+        for fill in self.fills:
+            if low - 1 <= fill <= high + 1:
+                gaps |= equals_stored(block, fill)
         return gaps
+
+    def blank(self, block: NDArray[Any]) -> NDArray[np.bool_]:
+        """Return which pixels hold 0 or one extreme value in every good band, or are hidden."""
+        first = block[..., self.usable_bands.argmax()]
+        blank = np.asarray((first == 0) & (self.nodata == 0))
+        if self.is_surveyed and self.usable_bands.sum() > 1:
+            blank |= np.isin(first, (0, 32767, 65535)) | (first <= _PLAIN_FILL)
+        blank[blank] = (block[blank] == first[blank][:, None]).all(axis=-1, where=self.usable_bands)
+        # A view that converts the values is float, and has applied the alpha band already.
+        if self.has_alpha and block.dtype.kind != "f":
+            blank |= block[..., -1] == 0
+        return blank
 
 
 def equals_stored(block: NDArray[Any], value: float) -> NDArray[np.bool_]:

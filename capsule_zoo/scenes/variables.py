@@ -1,6 +1,8 @@
 """Finding the reader of a file by its content, and picking among the arrays that it lists."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from capsule_zoo.errors import InputError, choices, notice
@@ -20,8 +22,6 @@ _ADVICE = {
     b"<html": "it is a web page, so its download failed. Download it again",
     b"pk\x03\x04": "it is a zip archive. Unpack it and pass the file inside",
     b"\x1f\x8b": "it is compressed with gzip. Unpack it first",
-    b"cdf\x01": "it is netCDF-3. Convert it with `nccopy -k nc4`",
-    b"cdf\x02": "it is netCDF-3. Convert it with `nccopy -k nc4`",
     b"\x0e\x03\x13\x01": "it is HDF4. Convert it with `gdal_translate` or `h4toh5`",
     b"\xff\xd8\xff": "it is a JPEG, which alters values. Export it as PNG or GeoTIFF",
     _PNG: "it is a picture. If it is a label map, pass it to --labels",
@@ -51,18 +51,23 @@ def file_head(path: Path) -> bytes:
 def find_reader(path: Path) -> tuple[str, Reader] | None:
     """Return the name of the reader that recognises the file, and that reader."""
     head = file_head(path)
-    found: list[tuple[str, Reader]] = []
+    readers = {}
     for name in list_components("reader"):
-        try:
-            reader = load_component("reader", name)()
+        with _skipping(name):
+            readers[name] = load_component("reader", name)()
+    for name, reader in sorted(readers.items(), key=lambda pair: -pair[1].priority):
+        with _skipping(name):
             if reader.recognises(path, head):
-                found.append((name, reader))
-        except Exception as error:
-            notice(f"The reader '{name}' failed and is skipped: {error}")
-    found.sort(key=lambda pair: -pair[1].priority)
-    if len(found) > 1 and found[0][1].priority == found[1][1].priority:
-        notice(f"{path}: both '{found[0][0]}' and '{found[1][0]}' read it; the first is used.")
-    return found[0] if found else None
+                return name, reader
+    return None
+
+
+@contextmanager
+def _skipping(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        notice(f"The reader '{name}' failed and is skipped: {error}")
 
 
 def read_variables(path: Path) -> tuple[str, dict[str, Variable]]:

@@ -42,8 +42,7 @@ def as_values(scene: Scene, stored: NDArray[Any]) -> NDArray[np.float32]:
     """Return stored values as float32, with NaN in every band of a pixel without data."""
     with np.errstate(over="ignore"):  # A float64 no-data value may lie beyond float32.
         values = stored.astype(np.float32)
-    if stored.dtype.kind == "f" or scene.nodata is not None:
-        values[~scene.valid(stored)] = np.nan
+    values[~scene.valid(stored)] = np.nan
     return values
 
 

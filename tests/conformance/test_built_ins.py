@@ -12,6 +12,7 @@ from support.images import idx_bytes, norb_bytes
 
 SAMPLES = {
     "envi": lambda folder, cube: formats.write_envi(folder / "a.img", cube),
+    "gdal": lambda folder, cube: formats.write_tiff(folder / "a.img", cube, driver="HFA"),
     "geotiff": lambda folder, cube: formats.write_tiff(folder / "a.tif", cube),
     "hdf5": lambda folder, cube: formats.write_hdf5(folder / "a.h5", {"cube": cube}),
     "matlab": lambda folder, cube: formats.write_v5(folder / "a.mat", {"cube": cube}),

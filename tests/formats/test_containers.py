@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import h5py
 import numpy as np
 import pytest
 import rasterio
@@ -22,9 +23,7 @@ matlab_versions = pytest.mark.parametrize(
 )
 
 
-@pytest.mark.parametrize(
-    "layout", ["envi bil >", "hdf5 bsq", "npy bip F", "npz bil", "mat v5 bip", "mat v7.3 struct"]
-)
+@pytest.mark.parametrize("layout", ["envi bil >", "hdf5 bsq", "npy bip F", "mat v7.3 struct"])
 def test_the_cube_stays_on_disk(tmp_path, read, cube, labels, layout):
     assert isinstance(read(*formats.LAYOUTS[layout](tmp_path, cube, labels)).cube, FileArray)
 
@@ -88,12 +87,15 @@ def test_two_cubes_are_listed_with_the_flag(tmp_path, read, cube):
         read(path, cube_key="day/radience")
 
 
-def test_with_no_evidence_the_usual_order_is_announced(tmp_path, read, cube, caplog):
-    path = write_npy(tmp_path / "a.npy", cube.transpose(2, 0, 1))
-    assert read(path).shape == (7, 11, 14)
-    assert "read as rows,cols,bands" in caplog.text
+@pytest.mark.parametrize("shape", [(30, 41, 20), (20, 20, 60), (30, 41, 4)])
+def test_with_no_evidence_bands_first_is_not_taken_for_the_usual_order(tmp_path, read, shape):
+    cube = formats.indian_pines()[0][: shape[0], : shape[1], :: 200 // shape[2]][..., : shape[2]]
+    assert_array_equal(read(write_npy(tmp_path / "a.npy", cube)).read(), cube)
+    path = write_npy(tmp_path / "b.npy", cube.transpose(2, 0, 1))
+    with pytest.raises(InputError, match="--axes bands,rows,cols"):
+        read(path)
     assert_array_equal(read(path, axes="bands,rows,cols").read(), cube)
-    assert_array_equal(open_scene(path, bands=7).read(), cube)
+    assert_array_equal(open_scene(path, bands=shape[2]).read(), cube)
     with pytest.raises(InputError, match="once each"):
         read(path, axes="rows,rows,bands")
 
@@ -132,6 +134,54 @@ def test_netcdf_scaling_and_grid(tmp_path, read, cube, labels):
     attributes = {"x": {"scale_factor": [0.5], "add_offset": [3.0], "_FillValue": [65535]}}
     scene = read(write_hdf5(tmp_path / "b.nc", {"x": cube[None]}, attributes))
     assert (scene.shape, scene.scale, scene.offset, scene.nodata) == (cube.shape, 0.5, 3, 65535)
+
+
+def test_coordinates_come_before_a_transform_which_may_be_in_affine_order(
+    tmp_path, read, cube, labels
+):
+    path = formats.write_netcdf(tmp_path / "a.nc", cube, labels)
+    with h5py.File(path, "r+") as file:
+        file["refl"].attrs["transform"] = (20, 0, 400_000, 0, -20, 4_000_000)
+    assert read(path).transform == formats.UTM.to_gdal()
+    path = write_hdf5(tmp_path / "b.nc", {"x": cube}, {"x": {"transform": formats.UTM[:6]}})
+    assert read(path).transform == formats.UTM.to_gdal()
+
+
+def test_shorts_that_are_marked_unsigned(tmp_path, read, cube):
+    cube += 40_000
+    cube[1, 2, 3], cube[4, 5, 6] = 65_530, 7
+    marks = {"_Unsigned": "true", "_FillValue": np.int16(-6), "missing_value": 7}
+    scene = read(write_hdf5(tmp_path / "a.nc", {"x": cube.view("i2")}, {"x": marks}))
+    assert_array_equal(scene.read(), cube, strict=True)
+    assert np.argwhere(~scene.valid(scene.read())).tolist() == [[1, 2], [4, 5]]
+
+
+def test_a_variable_for_each_wavelength_makes_one_cube(tmp_path, read, cube):
+    centres = range(700, 1400, 100)
+    arrays = {f"Rw_{centre}": cube[..., band] for band, centre in enumerate(centres)}
+    marks = {f"Rw_{centre}": {"wavelength": centre} for centre in centres}
+    scene = read(write_hdf5(tmp_path / "a.nc", arrays | {"lat": cube[..., 0] / 7}, marks))
+    assert_array_equal(scene.read(), cube)
+    assert_allclose(scene.wavelengths, centres)
+
+
+def test_of_two_lists_of_wavelengths_the_one_that_fits_is_taken(tmp_path, read, cube):
+    lists = {"p/wavelength": np.arange(400, 430), "p/wavelength_3d": np.arange(500, 507)}
+    assert read(write_hdf5(tmp_path / "a.nc", {"g/Rrs": cube} | lists)).wavelengths[0] == 500
+
+
+def test_tanager_has_a_grid_and_its_masks_are_no_labels(tmp_path, read, cube, labels):
+    top = "HDFEOS/GRIDS/HYP"
+    arrays = {
+        f"{top}/Data Fields/surface_reflectance": cube.transpose(2, 0, 1),
+        f"{top}/Data Fields/nodata_pixels": (labels > 0).astype("u1"),
+        "HDFEOS INFORMATION/StructMetadata.0": (
+            b"UpperLeftPointMtrs=(500000.0,4480000.0)\n\tLowerRightMtrs=(500280.0,4479780.0)\n"
+        ),
+    }
+    scene = read(write_hdf5(tmp_path / "a.h5", arrays, {top: {"epsg_code": 32616}}))
+    assert_array_equal(scene.read(), cube)
+    assert (scene.transform, scene.labels) == (formats.UTM.to_gdal(), None) and "16N" in scene.crs
 
 
 def test_neon(tmp_path, read, cube):
@@ -198,13 +248,13 @@ def test_labels_under_a_mask_band_are_unlabelled(tmp_path, read, cube, labels):
 
 def test_an_alpha_band_is_no_measurement(tmp_path, read, cube, caplog):
     seen = np.indices((11, 14))[1] >= 2
-    values = np.dstack([cube * seen[..., None], seen * 65535]).astype("u2")
+    values = np.dstack([cube, seen * 65535]).astype("u2")
     path = write_tiff(tmp_path / "a.tif", values, transform=formats.UTM)
     with rasterio.open(path, "r+") as image:
         image.colorinterp = [*image.colorinterp[:-1], ColorInterp.alpha]
     scene = read(path)
     assert scene.good_bands.tolist() == [True] * 7 + [False]
-    assert "band 8 is an alpha band" in caplog.text
+    assert "band 8 is an alpha band" in caplog.text and scene.nodata is None
     assert_array_equal(scene.valid(scene.read()), seen)
 
 
@@ -219,9 +269,12 @@ def test_near_infrared_that_is_marked_as_alpha_is_a_band(tmp_path, read):
     assert_array_equal(scene.read(), values)
 
 
-def test_control_points_are_not_dropped_silently(tmp_path, read, cube, caplog):
+def test_control_points_place_a_cube_only_if_they_form_a_grid(tmp_path, read, cube, caplog):
     points = [GroundControlPoint(r, c, 5e5 + c, 4e6 - r) for r, c in ((0, 0), (0, 9), (9, 0))]
-    assert read(write_tiff(tmp_path / "a.tif", cube, gcps=points, crs="EPSG:32616")).crs is None
+    scene = read(write_tiff(tmp_path / "a.tif", cube, gcps=points, crs="EPSG:32616"))
+    assert scene.transform == pytest.approx((5e5, 1, 0, 4e6, 0, -1)) and "16N" in scene.crs
+    points.append(GroundControlPoint(9, 9, 5e5 + 20, 4e6 - 9))
+    assert read(write_tiff(tmp_path / "b.tif", cube, gcps=points, crs="EPSG:32616")).crs is None
     assert "control points" in caplog.text
 
 
@@ -260,7 +313,7 @@ def test_undeclared_fill_and_empty_bands_are_found(tmp_path, read, cube, fill, c
     scene = read(write_npy(tmp_path / "a.npy", cube))
     assert np.flatnonzero(~scene.good_bands).tolist() == [0, 4]
     assert_array_equal(scene.valid(scene.read()), np.broadcast_to(np.arange(14) >= 2, (11, 14)))
-    assert f"are {fill} in every band" in caplog.text and "bands 1,5" in caplog.text
+    assert f"not data: {fill}." in caplog.text and "bands 1,5" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def test_header_and_binary_find_each_other(tmp_path, read, cube, binary, header)
         assert_array_equal(read(tmp_path / name).read(), cube)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "latin-1", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "latin-1"])
 def test_an_untidy_header(envi, read, cube, encoding):
     header = envi(interleave="bil")
     text = (
@@ -80,9 +80,41 @@ def test_a_binary_one_line_short_is_refused_with_both_sizes(envi, cli, cube):
     assert f"{cube[1:].nbytes} bytes" in result.stderr and str(cube.nbytes) in result.stderr
 
 
-def test_a_longer_binary_is_reported(envi, read, cube, caplog):
-    read(envi({"data type": 1}))
-    assert f"{cube.nbytes} bytes, more than the {cube.size}" in caplog.text
+def test_a_binary_may_end_in_padding(envi, read, cube):
+    binary = envi().with_suffix(".img")
+    binary.write_bytes(binary.read_bytes() + b"\r\n" + bytes(99))
+    assert_array_equal(read(binary).read(), cube)
+
+
+def test_a_header_in_utf_16_is_refused_for_that(envi, read):
+    header = envi()
+    header.write_text(header.read_text(), "utf-16")
+    with pytest.raises(InputError, match="as UTF-8"):
+        read(header)
+
+
+def test_band_names_give_wavelengths_only_with_units(envi, read):
+    names = [f"{centre} Nanometers" for centre in range(450, 457)]
+    assert read(envi({"band names": braces(names)})).wavelengths[-1] == 456
+    assert read(envi({"band names": braces(range(450, 457))})).wavelengths is None
+
+
+def test_a_foreign_file_type_is_named(envi, read, caplog):
+    read(envi({"file type": "PCI"}))
+    assert "'pci'" in caplog.text
+
+
+def test_class_names_never_shift_or_get_guessed(envi, tmp_path, read, labels):
+    def read_names(listed, classes, encoding="utf-8"):
+        keys = {"classes": classes, "class names": listed}
+        header = write_envi(tmp_path / "b.img", labels % 3, keys=keys)
+        header.write_text(header.read_text("utf-8"), encoding)
+        return read(envi(), header).class_names
+
+    assert read_names("{\n none,\n ;oats,\n maïs}", 3) == {1: ";oats", 2: "maïs"}
+    for case in (("{oats, rye}", 2), ("{none, oats, wild, rye}", 3), ("{-, é, è}", 3, "latin-1")):
+        with pytest.raises(InputError, match="class names"):
+            read_names(*case)
 
 
 @pytest.mark.parametrize(
@@ -93,6 +125,11 @@ def test_a_longer_binary_is_reported(envi, read, cube, caplog):
         ({"data type": 6}, "complex"),
         ({"data type": 77}, "not an ENVI type"),
         ({"byte order": 2}, "not 0 or 1"),
+        ({"byte order": None}, "no 'byte order'"),
+        ({"data type": 1}, "2156 bytes.* more than the 1078"),
+        ({"samples": 13}, "more than"),
+        ({"bbl": "{1, 0}"}, "list of 7 numbers"),
+        ({"map info": "{UTM, 1, 1, 5000,5, 4000, 30, 30, 16, North, WGS-84}"}, "map info"),
         ({"lines": None}, "no 'lines'"),
         ({"lines": -11}, "not a whole number"),
         ({"LINES": 10}, "both 11 and 10"),

@@ -106,10 +106,11 @@ def write_v73(path, arrays, header=V73_HEADER):
 
 def write_tiff(path, cube, descriptions=None, tags=None, scales=None, **profile):
     cube = np.atleast_3d(cube)
+    profile.setdefault("driver", "GTiff")
     shape = dict(zip(("height", "width", "count"), cube.shape, strict=True))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
-        with rasterio.open(path, "w", driver="GTiff", dtype=cube.dtype, **shape, **profile) as out:
+        with rasterio.open(path, "w", dtype=cube.dtype, **shape, **profile) as out:
             out.write(cube.transpose(2, 0, 1))
             out.descriptions = descriptions or out.descriptions
             out.scales = scales or out.scales
@@ -233,6 +234,12 @@ def _tiff(folder, cube, labels, **profile):
     return write_tiff(folder / "a.tif", cube, **profile), write_tiff(folder / "b.tif", labels)
 
 
+def _gdal(folder, cube, labels, suffix, **profile):
+    profile |= {"crs": "EPSG:32616", "transform": UTM}
+    pairs = (("a", cube), ("b", labels))
+    return [write_tiff(folder / f"{name}{suffix}", array, **profile) for name, array in pairs]
+
+
 def _pages(folder, cube, labels, axes, described):
     array = cube.transpose(axes)
     description = {"shape": array.shape} if described else None
@@ -290,6 +297,10 @@ def _layouts():
     yield "tiff pixel", partial(_tiff, interleave="pixel", compress="lzw")
     yield "tiff band", partial(_tiff, interleave="band", crs="EPSG:32616", transform=UTM)
     yield "tiff tiled", partial(_tiff, tiled=True, blockxsize=16, blockysize=16, compress="deflate")
+    yield "erdas", partial(_gdal, suffix=".img", driver="HFA")
+    yield "esri bil", partial(_gdal, suffix=".bil", driver="EHdr")
+    lossless = {"driver": "JP2OpenJPEG", "reversible": True, "quality": 100}
+    yield "jpeg 2000", partial(_gdal, suffix=".jp2", **lossless)
     yield "bigtiff", partial(_tiff, bigtiff="yes", endianness="big")
     for interleave in ("bsq", "bip"):
         for described in (False, True):

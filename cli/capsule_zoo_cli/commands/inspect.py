@@ -12,7 +12,7 @@ PANEL = "Data"
 
 
 def command(
-    file: Annotated[str, typer.Argument(help="A cube, a label map or a scene's name.")],
+    file: Annotated[str, typer.Argument(help="A cube, band files, a label map or a scene's name.")],
     labels: reading.Labels = None,
     cube_key: reading.CubeKey = None,
     labels_key: reading.LabelsKey = None,
@@ -38,11 +38,21 @@ def command(
             (a["name"], " x ".join(map(str, a["shape"])), a["dtype"]) for a in found["arrays"]
         ]
         print_table(("Array", "Shape", "Type"), arrays, text_columns=3)
+    if "bands" in found:
+        say()
+        bands = [_band_row(band, found["wavelengths"]) for band in found["bands"]]
+        print_table(("Band", "Name", "Min", "Max", "No-data"), bands, text_columns=2)
     shown = found["labels"] or found.get("as_labels")
     if shown and shown["classes"]:
         say()
         classes = [(c["id"], c["name"] or "", f"{c['pixels']:,}") for c in shown["classes"]]
         print_table(("Id", "Class", "Pixels"), classes, text_columns=2)
+
+
+def _band_row(band: dict[str, Any], wavelengths: list[float] | None) -> tuple[str, ...]:
+    name = band["name"] or (f"{wavelengths[band['band'] - 1]:g} nm" if wavelengths else "")
+    low, high = ("" if band[end] is None else f"{band[end]:g}" for end in ("min", "max"))
+    return str(band["band"]), name, low, high, f"{band['nodata_share']:.2%}"
 
 
 def _facts(found: dict[str, Any]) -> Iterator[tuple[str, str]]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from capsule_zoo.scenes import Array, decode_text
+from capsule_zoo.scenes import Array
 
 # Metadata is read whole, so anything longer than this is not taken for it.
 MAX_METADATA_VALUES = 1 << 20
@@ -73,7 +73,7 @@ def number(value: Any) -> float | None:
 def texts(value: Any) -> list[str]:
     """Return the strings in an attribute or a vector."""
     items = [] if value is None else np.ravel(value).tolist()
-    decoded = (decode_text(item) if isinstance(item, bytes) else item for item in items)
+    decoded = (item.decode(errors="replace") if isinstance(item, bytes) else item for item in items)
     return [item.strip() for item in decoded if isinstance(item, str)]
 
 

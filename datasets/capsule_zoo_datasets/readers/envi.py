@@ -10,8 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capsule_zoo.errors import InputError, notice
-from capsule_zoo.scenes import RawArray, Reader, Variable, require_memory, to_nanometres
-from capsule_zoo_datasets.readers.envi_header import Header, is_header
+from capsule_zoo.scenes import RawArray, Reader, Variable, require_memory
+from capsule_zoo_datasets.readers.envi_header import (
+    Header,
+    find_header_beside,
+    is_header,
+    list_beside,
+)
 from capsule_zoo_datasets.readers.map_info import parse_map_info
 
 _TYPES = {1: "u1", 2: "i2", 3: "i4", 4: "f4", 5: "f8", 12: "u2", 13: "u4", 14: "i8", 15: "u8"}
@@ -20,8 +25,9 @@ _BINARY_SUFFIXES = ("", ".img", ".dat", ".raw", ".bin", ".bsq", ".bil", ".bip", 
 # Files that often share a raster's name and are not its binary.
 _OTHER_SUFFIXES = re.compile(
     r"\.(hdr|csv|tsv|txt|roi|xml|(geo)?json|gpkg|sh[px]|dbf|prj|cpg|png|jpe?g|bmp|gif|tiff?|mat"
-    r"|h5|hdf5?|he5|nc|np[yz]|sta|enp|ovr|aux|log|md|pdf|zip|xlsx?|bak)"
+    r"|h5|hdf5?|he5|nc|np[yz]|sta|enp|ovr|aux|log|md|pdf|zip|xlsx?|bak|jp2|vrt)"
 )
+_MAX_PADDING = 512
 _GEOREFERENCE_KEYS = ("map info", "coordinate system string")
 
 
@@ -50,35 +56,19 @@ class ENVIReader(Reader):
         axes = _AXES[interleave]
         binary = _binary_of(path) if path == header.path else path
         data = _values(header, binary, [lengths[axis] for axis in axes.split(",")])
-        return {binary.name: Variable(data, axes, **_metadata(header, lengths["bands"]))}
-
-
-def _beside(path: Path) -> dict[str, Path]:
-    """Return the files in the same folder by lower-case name, those spelt like ``path`` winning."""
-    files = sorted(path.parent.iterdir(), key=lambda other: other.name.startswith(path.stem))
-    return {other.name.lower(): other for other in files}
+        names = _class_names(header, data) if lengths["bands"] == 1 else {}
+        return {binary.name: Variable(data, axes, class_names=names, **_metadata(header))}
 
 
 def _header_of(path: Path, head: bytes) -> Path | None:
     if is_header(head):
         return path
-    if _OTHER_SUFFIXES.fullmatch(path.suffix.lower()):
-        return None
-    beside = _beside(path)
-    for stem in (path.name, path.stem):
-        header = beside.get(f"{stem}.hdr".lower())
-        if header is not None and header.is_file():
-            with header.open("rb") as file:
-                if is_header(file.read(4096)):
-                    return header
-    return None
+    is_other = _OTHER_SUFFIXES.fullmatch(path.suffix.lower()) or head.startswith(b"EHFA_HEADER")
+    return None if is_other else find_header_beside(path)
 
 
 def _binary_of(header: Path) -> Path:
-    stem = header.stem.lower()
-    beside = {
-        n: other for n, other in _beside(header).items() if n.startswith(stem) and other.is_file()
-    }
+    stem, beside = header.stem.lower(), list_beside(header)
     found = [beside[stem + suffix] for suffix in _BINARY_SUFFIXES if stem + suffix in beside] or [
         other
         for other in beside.values()
@@ -105,6 +95,8 @@ def _refuse_other_kinds(header: Header) -> None:
             f"{header.path}: its file type is '{kind[:40]}', not a raw image. Pass the image "
             "itself, or save it from ENVI as an ENVI Standard file."
         )
+    if kind and not kind.startswith("envi"):
+        notice(f"{header.path}: its file type is '{kind[:40]}'; it is read as a raw image.")
     for key in ("major frame offsets", "minor frame offsets"):
         if re.search("[1-9]", header.word(key)):
             raise header.fault(f"'{key}' other than 0 are not supported")
@@ -115,64 +107,61 @@ def _values(header: Header, binary: Path, shape: list[int]) -> RawArray | NDArra
     if code not in _TYPES:
         kind = "complex, which cannot be classified" if code in (6, 9) else "not an ENVI type"
         raise header.fault(f"'data type' {code} is {kind}")
-    if "byte order" not in header.values and code != 1:
-        notice(f"{header.path}: it has no 'byte order', so little-endian (0) is assumed.")
-    order = header.integer("byte order", 0)
+    order = header.integer("byte order", 0 if code == 1 else None)
     if order > 1:
         raise header.fault(f"'byte order' is {order}, not 0 or 1")
     dtype, offset = np.dtype("<>"[order] + _TYPES[code]), header.integer("header offset", 0)
     needed = offset + math.prod(shape) * dtype.itemsize
     data: RawArray | NDArray[Any]
     if header.integer("file compression", 0):
-        unpacked = _unpack(binary, needed)
-        size = len(unpacked)
-        data = np.frombuffer(unpacked[offset:needed], dtype).reshape(shape)
+        require_memory(binary, needed)
+        with gzip.open(binary) as packed:
+            content, surplus = packed.read(needed), packed.read(_MAX_PADDING)
+        if len(content) < needed:
+            raise header.fault(f"its binary unpacks to {len(content)} bytes, not {needed}")
+        data = np.frombuffer(content, dtype, offset=offset).reshape(shape)
     else:
-        data, size = RawArray(binary, shape, dtype, offset), binary.stat().st_size
-    if size > needed:
-        notice(
-            f"{binary}: it has {size} bytes, more than the {needed} that its header describes. "
-            "Check the header's size, 'data type' and 'header offset'."
+        data = RawArray(binary, shape, dtype, offset)
+        with binary.open("rb") as file:
+            file.seek(needed)
+            surplus = file.read(_MAX_PADDING)
+    if len(surplus) == _MAX_PADDING or surplus.strip(b"\r\n\x1a\0"):
+        raise header.fault(
+            f"{binary.name} ({binary.stat().st_size} bytes) holds more than the {needed} that are "
+            "described, so the size, 'data type' or 'header offset' is wrong"
         )
     return data
 
 
-def _unpack(binary: Path, needed: int) -> memoryview:
-    """Unpack piece by piece, so that memory is taken only for bytes that are really there."""
-    require_memory(binary, needed)
-    unpacked = bytearray()
-    with gzip.open(binary) as file:
-        while len(unpacked) <= needed and (piece := file.read(1 << 20)):
-            unpacked += piece
-    if len(unpacked) < needed:
-        raise InputError(
-            f"{binary}: it unpacks to {len(unpacked)} bytes, but its header describes {needed}. "
-            "Copy it again or correct the header."
+def _class_names(header: Header, data: RawArray | NDArray[Any]) -> dict[int, str]:
+    names = header.items("class names")
+    if "\ufffd" in "".join(names):
+        raise InputError(f"{header.path}: its class names are not UTF-8. Save it as UTF-8.")
+    count = len(names)
+    if names and (
+        header.integer("classes", count) != count
+        or (header.number("data ignore value") != count and (data[...] == count).any())
+    ):
+        raise header.fault(
+            f"its {count} class names do not match its classes. List one for each value from 0, "
+            "the unclassified, with no comma inside a name"
         )
-    return memoryview(unpacked)
+    return {value: name for value, name in enumerate(names) if value and name}
 
 
-def _metadata(header: Header, bands: int) -> dict[str, Any]:
-    centres = header.per_band("wavelength", bands)
-    good = header.per_band("bbl", bands)
-    gains = header.per_band("data gain values", bands)
-    offsets = header.per_band("data offset values", bands)
+def _metadata(header: Header) -> dict[str, Any]:
     divisor = header.number("reflectance scale factor") or 1.0
     if not 1e-30 < divisor < 1e30:
         raise header.fault(f"'reflectance scale factor' is {divisor}, not a positive number")
+    facts: dict[str, Any] = {"scale": 1 / divisor, "nodata": header.number("data ignore value")}
+    if "data gain values" in header.values:
+        facts["scale"] = header.per_band("data gain values", 1.0) / divisor
+    if "data offset values" in header.values:
+        facts["offset"] = header.per_band("data offset values", 0.0) / divisor
+    if "bbl" in header.values:
+        facts["good_bands"] = header.per_band("bbl", 1.0) != 0
     georeference = {k: header.values[k] for k in _GEOREFERENCE_KEYS if k in header.values}
-    transform = crs = None
     if "map info" in georeference:
-        transform, crs = parse_map_info(header.path, georeference["map info"])
-    units = header.word("wavelength units")
-    return {
-        "wavelengths": None if centres is None else to_nanometres(centres, units),
-        "good_bands": None if good is None else good != 0,
-        "scale": (1.0 if gains is None else gains) / divisor,
-        "offset": 0.0 if offsets is None else offsets / divisor,
-        "nodata": header.number("data ignore value"),
-        "crs": georeference.get("coordinate system string", crs),
-        "transform": transform,
-        "envi_georeference": georeference,
-        "class_names": {i: n for i, n in enumerate(header.items("class names")) if i and n},
-    }
+        facts["transform"], facts["crs"] = parse_map_info(header.path, georeference["map info"])
+    facts["crs"] = georeference.get("coordinate system string", facts.get("crs"))
+    return facts | {"wavelengths": header.find_wavelengths(), "envi_georeference": georeference}

@@ -1,14 +1,15 @@
 """The text header of an ENVI raster."""
 
-import math
 import re
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from capsule_zoo.errors import InputError, notice
-from capsule_zoo.scenes import decode_text
+from capsule_zoo.errors import InputError
+from capsule_zoo.scenes import to_nanometres
+from capsule_zoo.scenes.bands import parse_wavelengths
+from capsule_zoo_datasets.readers.entries import numbers
 
 MAX_HEADER_BYTES = 16 << 20
 _LAYOUT_KEYS = ("samples", "lines", "bands", "data type", "interleave", "byte order")
@@ -16,9 +17,27 @@ _LAYOUT_KEYS = ("samples", "lines", "bands", "data type", "interleave", "byte or
 
 def is_header(head: bytes) -> bool:
     """Say whether a file that starts with these bytes is an ENVI header."""
-    lines = (line.strip() for line in decode_text(head).split("\n"))
-    first = next((line for line in lines if line and not line.startswith(";")), "")
-    return first.upper().split()[:1] == ["ENVI"] and (first.upper() == "ENVI" or b"=" in head)
+    lines = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe").upper().splitlines()
+    first = next((words for words in map(bytes.split, lines) if words and words[0][:1] != b";"), [])
+    return first[:1] == [b"ENVI"] and (len(first) == 1 or b"=" in head)
+
+
+def list_beside(path: Path) -> dict[str, Path]:
+    """Return the files whose names begin like ``path``'s, by lower-case name. Its case wins."""
+    alike = [p for p in path.parent.iterdir() if p.name.lower().startswith(path.stem.lower())]
+    alike.sort(key=lambda other: other.name.startswith(path.stem))
+    return {other.name.lower(): other for other in alike if other.is_file()}
+
+
+def find_header_beside(path: Path) -> Path | None:
+    """Return the ENVI header that is named after a file."""
+    beside = list_beside(path)
+    for stem in (path.name, path.stem):
+        if header := beside.get(f"{stem}.hdr".lower()):
+            with header.open("rb") as file:
+                if is_header(file.read(4096)):
+                    return header
+    return None
 
 
 class Header:
@@ -29,13 +48,16 @@ class Header:
         if path.stat().st_size > MAX_HEADER_BYTES:
             raise self.fault(f"it is over the limit of {MAX_HEADER_BYTES >> 20} MiB for a header")
         self.values: dict[str, str] = {}
-        lines = decode_text(path.read_bytes()).split("\n")
-        remaining = (line for line in lines if not line.lstrip().startswith(";"))
+        # Only class names need their letters, and they are checked where they are used.
+        content = path.read_text("utf-8-sig", "replace").rstrip("\x1a\0")
+        if "\0" in content:
+            raise InputError(f"{path}: its encoding is not UTF-8. Save it as UTF-8.")
+        remaining = iter(content.split("\n"))
         key = ""
         for line in remaining:
             # The brace that opens a value may be on the line after its key.
             if not (key and key not in self.values and line.lstrip().startswith("{")):
-                if "=" not in line:
+                if "=" not in line or line.lstrip().startswith(";"):
                     continue
                 key, _, line = line.partition("=")
                 key = " ".join(key.lower().replace("_", " ").split())
@@ -46,6 +68,8 @@ class Header:
                 while depth > 0:
                     if (more := next(remaining, None)) is None:
                         raise self.fault(f"the brace after '{key[:40]}' is never closed")
+                    if more.lstrip().startswith(";") and not key.endswith("names"):
+                        continue
                     parts.append(more)
                     depth += more.count("{") - more.count("}")
                 value = "\n".join(parts).rpartition("}")[0].strip()
@@ -88,20 +112,25 @@ class Header:
         listed = self.values.get(key, "").rstrip(", \t\n")
         return [" ".join(item.split()) for item in listed.split(",")] if listed else []
 
-    def per_band(self, key: str, bands: int) -> NDArray[np.float64] | None:
-        """Return a number for each band; a list that does not fit is reported and ignored."""
-        listed = self.values.get(key, "")
-        items = re.findall(r"[^\s,;]+", listed)
-        if not items:
-            return None
-        if len(items) != bands:
-            # Decimal commas, with semicolons or spaces between the items.
-            items = [item.strip(",").replace(",", ".") for item in re.findall(r"[^\s;]+", listed)]
-        try:
-            values = [float(item) for item in items]
-        except ValueError:
-            values = []
-        if len(values) == bands and all(map(math.isfinite, values)):
-            return np.array(values)
-        notice(f"{self.path}: '{key}' is not a list of {bands} numbers, one a band: ignored.")
-        return None
+    def per_band(self, key: str, default: float) -> NDArray[np.float64]:
+        """Return a number for each band, which is ``default`` if the key is absent."""
+        bands = self.integer("bands")
+        values = self._list_numbers(key) if key in self.values else np.full(bands, default)
+        if len(values) != bands or not np.isfinite(values).all():
+            raise self.fault(f"'{key}' is not a list of {bands} numbers, one a band")
+        return values
+
+    def find_wavelengths(self) -> NDArray[np.float64] | None:
+        """Return the band centres in nm, from their list or from names such as ``450 nm``."""
+        if "wavelength" in self.values:
+            return to_nanometres(self._list_numbers("wavelength"), self.word("wavelength units"))
+        return parse_wavelengths(self.items("band names"), None)
+
+    def _list_numbers(self, key: str) -> NDArray[np.float64]:
+        items = re.findall(r"[^\s,;]+", self.values[key])
+        # Decimal commas, with semicolons or spaces between the items.
+        spaced = re.findall(r"[^\s;]+", self.values[key])
+        if len(spaced) == self.integer("bands"):
+            items = [item.strip(",").replace(",", ".") for item in spaced]
+        found = numbers(items)
+        return np.empty(0) if found is None else found

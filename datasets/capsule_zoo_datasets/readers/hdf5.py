@@ -2,26 +2,22 @@
 
 from pathlib import Path
 
+import h5py
+
 from capsule_zoo.scenes import Reader, Variable
-from capsule_zoo_datasets.readers.hdf5_files import SIGNATURE, entry_of, open_file, walk
-from capsule_zoo_datasets.readers.matlab_v73 import read_v73
+from capsule_zoo_datasets.readers.hdf5_files import entry_of, open_file, walk
+from capsule_zoo_datasets.readers.matlab import read_v73
 from capsule_zoo_datasets.readers.named_arrays import variables_of
 from capsule_zoo_datasets.readers.sensors import LAYOUTS
 
 
 class HDF5Reader(Reader):
-    """HDF5 and netCDF-4 with any names and order of axes, and NEON, PRISMA and EMIT products."""
+    """HDF5 and netCDF-4 with any names and order of axes, and NEON, PRISMA, EMIT and Tanager."""
 
     priority = -2
 
     def recognises(self, path: Path, head: bytes) -> bool:
-        # A block of user data, of any power of two from 512 bytes, may come first.
-        with path.open("rb") as file:
-            for offset in (0, *(512 << doubling for doubling in range(16))):
-                file.seek(offset)
-                if file.read(len(SIGNATURE)) == SIGNATURE:
-                    return True
-        return False
+        return bool(h5py.is_hdf5(path))
 
     def read(self, path: Path) -> dict[str, Variable]:
         with open_file(path) as file:

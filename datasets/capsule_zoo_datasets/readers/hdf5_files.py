@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from capsule_zoo.errors import InputError, notice
 from capsule_zoo.scenes import FileArray, require_memory
-from capsule_zoo_datasets.readers.entries import MAX_METADATA_VALUES, Entry, texts
+from capsule_zoo_datasets.readers.entries import MAX_METADATA_VALUES, Entry, text, texts
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 MAX_OBJECTS = 20_000
@@ -35,7 +35,9 @@ class HDF5Array(FileArray):
     """A dataset. Its file is open only during a read, so it can be replaced or shared."""
 
     def __init__(self, path: Path, dataset: h5py.Dataset) -> None:
-        super().__init__(path, dataset.shape, dataset.dtype)
+        is_unsigned = text(dataset.attrs.get("_Unsigned")).lower() == "true"
+        dtype = dataset.dtype.str.replace("i", "u") if is_unsigned else dataset.dtype
+        super().__init__(path, dataset.shape, dtype)
         self.name = dataset.name
         self.chunk_bytes = math.prod(dataset.chunks or ()) * self.dtype.itemsize
 
@@ -78,11 +80,6 @@ def is_elsewhere(node: object) -> bool:
     return isinstance(node, h5py.Dataset) and bool(node.is_virtual or node.external)
 
 
-def is_filled(dataset: h5py.Dataset) -> bool:
-    """Say whether the file stores enough bytes for all of a dataset, even compressed."""
-    return bool(dataset.nbytes <= _DEFLATE_RATIO * dataset.id.get_storage_size())
-
-
 def entry_of(path: Path, node: h5py.Group | h5py.Dataset) -> Entry:
     """Describe a group or a dataset. Numbers stay on disk; short text is read."""
     attributes = {}
@@ -96,7 +93,8 @@ def entry_of(path: Path, node: h5py.Group | h5py.Dataset) -> Entry:
     if node.dtype.kind in "biuf":
         return Entry(HDF5Array(path, node), attributes, _dimensions(node, attributes))
     is_short = node.size <= MAX_METADATA_VALUES and node.nbytes <= _MAX_TEXT_BYTES
-    is_text = h5py.check_string_dtype(node.dtype) is not None and is_filled(node)
+    is_written = node.nbytes <= _DEFLATE_RATIO * node.id.get_storage_size()
+    is_text = h5py.check_string_dtype(node.dtype) is not None and is_written
     return Entry(np.asarray(node[()]) if is_text and is_short else None, attributes)
 
 

@@ -4,7 +4,7 @@ import math
 import re
 from pathlib import Path
 
-from capsule_zoo.errors import notice
+from capsule_zoo.errors import InputError
 from capsule_zoo.scenes import crs_from_epsg
 
 # For each datum, the EPSG codes of its longitude and latitude and of its northern UTM zone 0.
@@ -17,7 +17,7 @@ _DATUMS = {
 }
 
 
-def parse_map_info(path: Path, text: str) -> tuple[tuple[float, ...] | None, str | None]:
+def parse_map_info(path: Path, text: str) -> tuple[tuple[float, ...], str | None]:
     """Return the transform in GDAL's order, and the coordinate system if it is a common one."""
     items = [item.strip().lower() for item in text.strip("{} ").split(",")]
     named = {key.strip(): value.strip() for key, _, value in (i.partition("=") for i in items)}
@@ -34,9 +34,13 @@ def parse_map_info(path: Path, text: str) -> tuple[tuple[float, ...] | None, str
     transform = (
         (x, dx, 0.0, y, 0.0, dy) if is_flipped else (x, dx * cos, dx * sin, y, dy * sin, -dy * cos)
     )
-    if not (all(map(math.isfinite, transform)) and dx and dy):
-        notice(f"{path}: its map info cannot be understood, so it is read as not being on a map.")
-        return None, None
+    # Only a zone may follow the six numbers. More of them come of decimal commas.
+    after = "".join(listed[7:8] if listed[0].startswith("geographic") else listed[8:9])
+    if after[:1].isdigit() or not (all(map(math.isfinite, transform)) and dx and dy):
+        raise InputError(
+            f"{path}: its map info is not a projection and then six numbers with decimal points, "
+            "so the cube cannot be placed. Correct that line, or remove it."
+        )
     code = _epsg_code(listed) if named.get("units", "meters") in ("meters", "degrees") else None
     return transform, crs_from_epsg(code) if code else None
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from capsule_zoo.errors import InputError, notice
 from capsule_zoo.scenes import Variable, crs_from_epsg, rearranged, to_nanometres
+from capsule_zoo.scenes.stacks import stack_bands
 from capsule_zoo_datasets.readers.entries import (
     Entries,
     Entry,
@@ -29,7 +30,7 @@ MAX_RASTERS = 1_000
 
 _WAVELENGTHS = (
     r"((band|cent(er|re|ral))?wavelengths?|wls?|wvls?|wv|waves?|lambdas?|bandcent(er|re)s)"
-    r"(nm|um)?"
+    r"(nm|um|3d)?"
 )
 _BACKGROUND = r"background|undefined|unlabell?ed|unclassified"
 
@@ -54,7 +55,19 @@ def variables_of(
             "the cube and its labels in a file of their own."
         )
     about = {name: e for name, e in entries.items() if name in rasters or len(e.lengths) <= 1}
-    return {name: _variable(path, about, name) for name in rasters}
+    variables = {name: _variable(path, about, name) for name in rasters}
+    if any(len(entry.lengths) == 3 for entry in rasters.values()):
+        return variables
+    # Without a cube, maps such as rhos_443 and rhos_482 that state a wavelength are its bands.
+    families: dict[str, dict[float, str]] = {}
+    for name, entry in rasters.items():
+        if centre := number(attribute(entry, "(radiation)?wavelength")):
+            families.setdefault(re.sub(r"[\d.]+", "*", name), {})[centre] = name
+    for family, names in families.items():
+        bands = [variables.pop(names[centre]) for centre in sorted(names)]
+        centres = to_nanometres(sorted(names))
+        variables[family] = replace(stack_bands(path, bands), wavelengths=centres)
+    return variables
 
 
 def _variable(path: Path, entries: Entries, name: str) -> Variable:
@@ -66,29 +79,41 @@ def _variable(path: Path, entries: Entries, name: str) -> Variable:
         kept.remove(next(axis for axis in kept if shape[axis] == 1))
     data = rearranged(entry.data, kept)
     dimensions = [entry.dimensions[axis] for axis in kept] if entry.dimensions else []
-    fill = attribute(entry, "nodata(value)?|fillvalue|missingvalue|dataignorevalue")
+    fills = _list_fills(entry)
     stated = text(attribute(entry, "axes|axisorder|dims|dimensions|arraydimensions"))
     variable = Variable(
         data,
         ",".join(plain(n) or "unnamed" for n in dimensions) if any(dimensions) else stated or None,
-        nodata=number(fill),
+        nodata=fills[0] if fills else None,
+        fills=tuple(fills[1:]),
+        has_alpha=bool(attribute(entry, "hasalpha")),
         class_names=_class_names(path, entries, name),
         **_georeference(entries, name, dimensions),
+        **_scaling(entry),
     )
     if len(kept) == 2:
         return variable
-    if fill is None and len(entry.lengths) == 3:
+    if not fills and len(entry.lengths) == 3:
         fill = nearest(entries, name, "nodata(value)?|dataignorevalue")
+        variable = replace(variable, nodata=number(fill))
     good = numbers(nearest(entries, name, "goodbands|goodwavelengths|bbl"))
     return replace(
         variable,
         # Often copied from an ENVI header, though the array was rearranged: it is only a hint.
         usual_axes=text(attribute(entry, "interleave")) or variable.usual_axes,
-        nodata=number(fill),
         wavelengths=_wavelengths(entries, name, data.shape),
         good_bands=None if good is None else good != 0,
-        **_scaling(entry),
     )
+
+
+def _list_fills(entry: Entry) -> list[float]:
+    fills: list[float] = []
+    for pattern in ("nodata(value)?", "fillvalue", "dataignorevalue", "missingvalue|nodatavals"):
+        values = numbers(attribute(entry, pattern))
+        fills += [] if values is None else values.tolist()
+    if entry.data is not None and entry.data.dtype.kind == "u" and attribute(entry, "unsigned"):
+        return [fill % 256**entry.data.dtype.itemsize for fill in fills]
+    return fills
 
 
 def _wavelengths(entries: Entries, name: str, shape: tuple[int, ...]) -> NDArray[Any] | None:
@@ -136,6 +161,8 @@ def _class_names(path: Path, entries: Entries, name: str) -> dict[int, str]:
         ids = numbers(nearest(entries, name, "classids"))
     if not names:
         return {}
+    if "\ufffd" in "".join(names):
+        raise InputError(f"{path}: its class names are not UTF-8. Save them as UTF-8.")
     if ids is None:
         first = 0 if re.fullmatch(_BACKGROUND, names[0].lower()) else 1
         return {i: title for i, title in enumerate(names, first) if i > 0 and title}
@@ -154,20 +181,21 @@ def _georeference(entries: Entries, name: str, dimensions: list[str]) -> dict[st
     crs = text(attribute(entry, "crs")) or text(attribute(mapping, "crswkt|spatialref"))
     if code := re.fullmatch(r"(?:\+init=)?epsg:(\d{4,6})", crs.lower()):
         crs = crs_from_epsg(int(code[1]))
-    transform = numbers(attribute(entry, "(geo)?transform"))
-    if transform is None or transform.size != 6:
-        transform = _from_coordinates(entries, dimensions)
-    if transform is None:
-        transform = numbers(attribute(mapping, "geotransform"))
+    # Coordinates come first, since xarray keeps a stale attribute when it crops.
+    transform = _from_coordinates(entries, dimensions)
+    for holder in (entry, mapping):
+        stated = numbers(attribute(holder, "(geo)?transform"))
+        if transform is None and stated is not None and stated.size in (6, 9):
+            is_affine_order = stated.size == 9 or stated[1] == stated[3] == 0
+            transform = stated[[2, 0, 1, 5, 3, 4]] if is_affine_order else stated
     envi = {
         key: value
         for key in ("map info", "coordinate system string")
         if (value := text(attribute(entry, f"envi{plain(key)}")))
     }
-    usable = transform is not None and transform.size == 6 and np.isfinite(transform).all()
     return {
         "crs": crs or None,
-        "transform": tuple(np.asarray(transform).tolist()) if usable else None,
+        "transform": None if transform is None else tuple(transform.tolist()),
         "envi_georeference": envi,
     }
 

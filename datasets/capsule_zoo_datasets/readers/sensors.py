@@ -1,4 +1,4 @@
-"""The HDF5 layouts of NEON, PRISMA and EMIT. Each function returns nothing for another file."""
+"""The HDF5 layouts of NEON, PRISMA, EMIT and Tanager. Each returns nothing for another file."""
 
 import re
 from dataclasses import replace
@@ -153,4 +153,21 @@ def emit(path: Path, entries: Entries) -> dict[str, Variable]:
     }
 
 
-LAYOUTS = (neon, prisma, emit)
+def tanager(path: Path, entries: Entries) -> dict[str, Variable]:
+    """Read the cubes of an HDF-EOS5 product without its masks, and its grid if it has one."""
+    cubes = _cubes(entries, r"HDFEOS/(GRIDS|SWATHS)/HYP/Data Fields/[^/]+")
+    structure = text(nearest(entries, "", "structmetadata0"))
+    corners = numbers(re.findall(r"(?:UpperLeftPoint|LowerRight)Mtrs=(\S+)", structure))
+    variables = variables_of(path, {name: entries[name] for name in cubes})
+    for name, cube in variables.items():
+        variables[name] = cube = replace(cube, axes="bands,rows,cols")
+        code = number(attribute(entries[parent(parent(name))], "epsgcode"))
+        if code and corners is not None:
+            left, top, right, bottom = corners.tolist()
+            _, rows, cols = cube.data.shape
+            transform = (left, (right - left) / cols, 0.0, top, 0.0, (bottom - top) / rows)
+            variables[name] = replace(cube, crs=crs_from_epsg(int(code)), transform=transform)
+    return variables
+
+
+LAYOUTS = (neon, prisma, emit, tanager)

@@ -1,0 +1,184 @@
+"""Any local raster that GDAL opens, through rasterio."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from capsule_zoo.errors import InputError, notice
+from capsule_zoo.scenes import FileArray, Reader, Variable, require_memory
+from capsule_zoo.scenes.bands import parse_wavelengths
+from capsule_zoo.scenes.stacks import stack_bands
+from capsule_zoo_datasets.readers.entries import numbers
+from capsule_zoo_datasets.readers.envi_header import Header, find_header_beside
+from capsule_zoo_datasets.readers.gdal_files import SERVICE, open_raster, parse_xml, require_local
+
+# GDAL would take a table of points for a grid. Pictures and ENVI files are read elsewhere.
+_NOT_RASTERS = (".csv", ".tsv", ".json", ".geojson", ".shp", ".zip")
+_OTHERS_DRIVERS = ("XYZ", "PNG", "JPEG", "GIF", "BIGGIF", "BMP", "ENVI")
+_ALPHA_SAMPLE = 4096
+# An alpha band is clear or opaque but for feathered edges; a measurement is seldom either.
+_CLEAR_OR_OPAQUE = 0.75
+
+
+class GDALReader(Reader):
+    """VRT, JPEG 2000, Erdas Imagine, and any other local raster that GDAL opens."""
+
+    priority = -4
+
+    def recognises(self, path: Path, head: bytes) -> bool:
+        if b"<VRTDataset" in head or SERVICE.search(head):
+            return True
+        if path.suffix.lower() not in _NOT_RASTERS:
+            with suppress(OSError), open_raster(path.absolute()) as image:
+                return image.driver not in _OTHERS_DRIVERS
+        return False
+
+    def read(self, path: Path) -> dict[str, Variable]:
+        require_local(path, set())
+        with open_raster(path.absolute()) as image:
+            if image.count:
+                return {"image": describe_image(path, image)}
+            names = {name.rpartition(":")[2]: name for name in image.subdatasets}
+        variables = {}
+        for key, name in names.items():
+            with open_raster(name) as image:
+                variables[key] = describe_image(path, image)
+        return variables
+
+
+class GDALArray(FileArray):
+    """Some bands of a raster, as (bands, rows, cols). What a mask band hides reads as no-data."""
+
+    def __init__(self, path: Path, image: Any, bands: Sequence[int]) -> None:
+        super().__init__(path, (len(bands), *image.shape), image.dtypes[bands[0] - 1])
+        self.name, self.bands, self.driver = image.name, list(bands), image.driver
+        height, width = image.block_shapes[0]
+        depth = image.count if image.profile.get("interleave") == "pixel" else 1
+        require_memory(path, height * width * depth * self.dtype.itemsize)
+        self.has_mask = {flag.name for flag in image.mask_flag_enums[0]} == {"per_dataset"}
+        self.nodata = image.nodatavals[bands[0] - 1]
+        if self.has_mask and self.nodata is None:
+            self.nodata = np.nan if self.dtype.kind == "f" else 0.0
+
+    def require_plausible(self) -> None:
+        if self.driver == "GTiff":  # Other formats may keep their values in other files.
+            super().require_plausible()
+
+    def read(self, window: tuple[slice, ...]) -> NDArray[Any]:
+        bands, rows, cols = window
+        area = (rows.start, rows.stop), (cols.start, cols.stop)
+        with open_raster(self.name if self.name != str(self.path) else self.path) as image:
+            values = np.asarray(image.read(self.bands[bands], window=area))
+            if self.has_mask:
+                values[:, image.read_masks(1, window=area) == 0] = self.nodata
+        return values
+
+
+def describe_image(path: Path, image: Any) -> Variable:
+    """Return an open raster's bands, left on disk, with all that it says about them."""
+    if "complex" in image.dtypes[0]:
+        raise InputError(f"{path}: its values are complex. Export their magnitude.")
+    values: FileArray
+    values = whole = GDALArray(path, image, image.indexes)
+    axes, nodata = "bands,rows,cols", whole.nodata
+    is_stack = image.driver == "VRT" and len(image.files) > image.count > 1
+    if is_stack or len(set(zip(image.dtypes, map(str, image.nodatavals), strict=True))) > 1:
+        arrays = [GDALArray(path, image, [band]) for band in image.indexes]
+        stack = stack_bands(path, [Variable(array, axes, nodata=array.nodata) for array in arrays])
+        assert isinstance(stack.data, FileArray)
+        values, axes, nodata = stack.data, "rows,cols,bands", stack.nodata
+    tags = [_lower(image.tags(band) | image.tags(band, ns="IMAGERY")) for band in image.indexes]
+    wavelengths = _find_wavelengths(image, tags)
+    good = np.array([band.get("bbl", "1").strip() not in ("0", "0.0") for band in tags])
+    if header_path := find_header_beside(path):
+        header = Header(header_path)
+        if header.word("bands") == str(image.count):
+            wavelengths = header.find_wavelengths() if wavelengths is None else wavelengths
+            good &= header.per_band("bbl", 1.0) != 0
+    if has_alpha := _has_alpha(image):
+        notice(f"{path}: band {image.count} is an alpha band: the pixels it hides have no data.")
+        good[-1] = False
+    scales, offsets = np.array(image.scales), np.array(image.offsets)
+    return Variable(
+        values,
+        axes,
+        wavelengths=wavelengths,
+        good_bands=None if good.all() else good,
+        has_alpha=has_alpha,
+        scale=float(scales[0]) if np.ptp(scales) == 0 else scales,
+        offset=float(offsets[0]) if np.ptp(offsets) == 0 else offsets,
+        nodata=nodata,
+        class_names=_find_class_names(path, image),
+        **find_grid(path, image),
+    )
+
+
+def find_grid(path: Path, image: Any) -> dict[str, Any]:
+    """Return the CRS and the transform, which may come from control points that lie on a grid."""
+    from rasterio.transform import from_gcps, xy
+
+    transform, crs = image.transform, image.crs
+    points = image.gcps[0]
+    if transform.is_identity and len(points) > 2 and not (fit := from_gcps(points)).is_degenerate:
+        placed = xy(fit, [p.row for p in points], [p.col for p in points], offset="ul")
+        miss = np.abs(np.transpose(placed) - [(p.x, p.y) for p in points]).max()
+        if miss <= abs(fit.determinant) ** 0.5 / 2:
+            transform, crs = fit, image.gcps[1]
+    if not transform.is_identity:
+        return {"crs": crs.to_wkt() if crs else None, "transform": transform.to_gdal()}
+    if points or image.rpcs:
+        notice(f"{path}: its control points or RPCs form no grid. For a placed map, warp it first.")
+    return {}
+
+
+def _lower(tags: dict[str, str]) -> dict[str, str]:
+    return {key.lower(): value for key, value in tags.items()}
+
+
+def _has_alpha(image: Any) -> bool:
+    """Writers mark extra samples as alpha without meaning it, as GDAL does a fourth 8-bit band."""
+    marked = [colour.name == "alpha" for colour in image.colorinterp]
+    if image.count < 2 or not marked[-1] or any(marked[:-1]):
+        return False
+    row, left = image.height // 2, max(0, image.width - _ALPHA_SAMPLE) // 2
+    line = image.read(image.count, window=((row, row + 1), (left, image.width - left)))
+    return bool(((line == 0) | (line == line.max())).mean() >= _CLEAR_OR_OPAQUE)
+
+
+def _find_class_names(path: Path, image: Any) -> dict[int, str]:
+    """rasterio does not give GDAL's category names, which are in a VRT or an .aux.xml."""
+    names = {}
+    described = path if image.driver == "VRT" else Path(f"{path}.aux.xml")
+    if image.count == 1 and described.is_file():
+        categories = parse_xml(described).iterfind("*/CategoryNames/Category")
+        names = {value: (category.text or "").strip() for value, category in enumerate(categories)}
+    for key, name in _lower(image.tags() | image.tags(1)).items():
+        if match := re.fullmatch(r"class_(\d{1,9})", key):
+            names[int(match[1])] = name
+    if "\ufffd" in "".join(names.values()):
+        raise InputError(f"{described}: its class names are not UTF-8. Save it as UTF-8.")
+    return {value: name for value, name in names.items() if value and name}
+
+
+def _find_wavelengths(image: Any, tags: list[dict[str, str]]) -> NDArray[np.float64] | None:
+    """Try each place where programs put them."""
+    general = _lower(image.tags())
+    units = tags[0].get("wavelength_units") or general.get("wavelength_units", "")
+    listed = numbers(general.get("wavelength") or general.get("wavelengths"))
+    described = []
+    with suppress(UnicodeDecodeError):  # rasterio reads them only as UTF-8.
+        described = [text or "" for text in image.descriptions]
+    for texts, unit in (
+        ([band.get("wavelength", "") for band in tags], units),
+        ([band.get("central_wavelength_um", "") for band in tags], "um"),
+        ([] if listed is None else [str(value) for value in listed], units),
+        (described, units),
+    ):
+        if len(texts) == image.count and (found := parse_wavelengths(texts, unit)) is not None:
+            return found
+    return None
