@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from capsule_zoo.errors import InputError, notice
+from capsule_zoo.scenes.arrays import rearranged
+from capsule_zoo.scenes.axes import USUAL, axis_order
 from capsule_zoo.scenes.reader import Variable
 from capsule_zoo.scenes.stacks import stack_bands
 from capsule_zoo.scenes.variables import choose_cube, read_variables
@@ -13,13 +15,14 @@ from capsule_zoo.scenes.variables import choose_cube, read_variables
 _RASTERS = (".tif", ".tiff", ".gtif", ".jp2", ".img", ".vrt", ".dat", ".bil", ".bsq", ".asc")
 _PLACES = ("*", "R[126]0m/*", "**/IMG_DATA/**/*")
 _NOT_BANDS = re.compile(
-    r"^\.|(?<![a-z])(qa|scl|tci|pvi|aot|wvp|msk|gm|mask|thumb\w*|preview|browse|labels?|gt|truth"
+    r"^\.|(?<![a-z\d])(qa|scl|tci|pvi|aot|wvp|msk|gm|mask|thumb\w*|preview|browse|labels?|gt|truth"
     r"|class\w*)(?![a-z])"
 )
-_NUMBERED = re.compile(r"(?:band|(?<![a-z])b)[-_ ]?(\d{1,4})(a|_vcid_\d)?(?![a-z\d])")
+_NUMBERED = re.compile(r"(?:band|(?<![a-z\d])b)[-_ ]?(\d{1,4})(a|_vcid_\d)?(?![a-z\d])")
 _COLOURS = "coastal blue green yellow red rededge rededge1 rededge2 rededge3 nir nir08 nir09 cirrus"
 _COLOURS += " swir1 swir16 swir2 swir22 lwir11 lwir12"
 _COLOURED = re.compile(rf"(?<![a-z])({_COLOURS.replace(' ', '|')})$")
+_BAND_DETAIL = re.compile(r"[\d.]+ ?[nu]m|(ir|irs|edge)[-_ ]?\d+")
 _RESOLUTION = re.compile(r"[-_]\d+m(?![a-z])")
 # These products keep 0 for fill, and do not always declare it.
 _ZERO_IS_FILL = re.compile(r"(?i)l[cotem]0\d_|t\d\d[a-z]{3}_\d{8}t|.*\.jp2$")
@@ -85,9 +88,8 @@ def _find_bands(path: Path) -> list[tuple[Path, tuple[float, str], list[str]]]:
         for file, stem in stems.items():
             for match in list(naming.finditer(stem))[-1:]:
                 number = _COLOURS.split().index(match[1]) if naming is _COLOURED else match[1]
-                rest = f"{stem[: match.start()]} {stem[match.end() :]}"
-                # After a band's number, its colour may follow: B11_swir1.
-                scene = re.findall(r"\d{2,}" if naming is _NUMBERED else r"\w+", rest)
+                rest = _BAND_DETAIL.sub("", f"{stem[: match.start()]} {stem[match.end() :]}")
+                scene = re.findall(r"\d+" if naming is _NUMBERED else r"\w+", rest)
                 found.append((file, (float(number), "".join(match.groups("")[1:])), scene))
         if len(found) > 1:
             return found
@@ -97,8 +99,10 @@ def _find_bands(path: Path) -> list[tuple[Path, tuple[float, str], list[str]]]:
 def _read_band(file: Path) -> Variable:
     _, variables = read_variables(file)
     band = variables[choose_cube(file, variables, None)]
-    if band.data.shape[0] != 1:
+    order = axis_order(band.axes or "") or USUAL
+    data = rearranged(band.data, [order.index(axis) for axis in ("bands", "rows", "cols")])
+    if data.shape[0] != 1:
         raise InputError(f"{file}: it holds several bands, where one is expected. Pass it alone.")
     if band.nodata is None and band.data.dtype.kind == "u" and _ZERO_IS_FILL.match(file.name):
-        return replace(band, nodata=0.0)
-    return band
+        band = replace(band, nodata=0.0)
+    return replace(band, data=data)

@@ -96,6 +96,8 @@ def _cube_attributes(scene: Scene) -> dict[str, Any]:
         "scale_factor": scene.scale if np.any(scene.scale != 1) else None,
         "add_offset": scene.offset if np.any(scene.offset != 0) else None,
         "nodata": scene.nodata,
+        "missing_value": scene.fills if scene.fills and scene.nodata is not None else None,
+        "has_alpha": scene.has_alpha or None,
         "crs": scene.crs and _storable(scene.crs),
         "transform": scene.transform,
     }

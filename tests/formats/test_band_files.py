@@ -13,7 +13,7 @@ import capsule_zoo as cz
 from capsule_zoo.errors import InputError
 from capsule_zoo.images import is_image_source
 from capsule_zoo.scenes import FileArray, inspect_scene
-from support.formats import UTM, crop, write_tiff
+from support.formats import UTM, crop, write_envi, write_tiff
 from support.runs import train_quickly
 
 LANDSAT = "LC08_L2SP_022032_20200601_20200824_02_T1"
@@ -35,6 +35,8 @@ def write_band(path, values, coarser=1, **profile):
     [
         [f"{LANDSAT}_{band}.TIF" for band in ("SR_B1", "SR_B2", "SR_B7", "ST_B10")],
         [f"LE07_{band}.TIF" for band in ("B5", "B6_VCID_1", "B6_VCID_2", "B7")],
+        [f"LC08_L1GT_{band}.TIF" for band in ("B1_443nm", "B2_482nm", "B6_SWIR1", "B10_TIRS1")],
+        [f"S2B_T32SCL_{band}.tif" for band in ("B02", "B03", "B8A", "B12")],
         ["B08.tif", "B8A.tif", "B09.tif", "B11.tif"],
         ["band 2.tif", "Band_9.tif", "band10.tif", "band11_swir1.tif"],
         ["blue.tif", "green.tif", "red.tif", "nir.tif"],
@@ -106,6 +108,12 @@ def test_files_of_two_scenes_are_refused(tmp_path, read, cube, other, profile, c
     with pytest.raises(InputError, match=cause):
         read(tmp_path)
     assert_array_equal(read(tmp_path / "*0601_B[23].tif").read(), cube[..., 2:4])
+
+
+def test_bands_may_be_envi_files(tmp_path, read, cube):
+    for band, interleave in enumerate(("bsq", "bil", "bip")):
+        write_envi(tmp_path / f"B{band}.img", cube[..., band], interleave)
+    assert_array_equal(read(tmp_path).read(), cube[..., :3])
 
 
 def test_numbered_photos_stay_photos(tmp_path, labels):

@@ -154,6 +154,8 @@ def test_shorts_that_are_marked_unsigned(tmp_path, read, cube):
     scene = read(write_hdf5(tmp_path / "a.nc", {"x": cube.view("i2")}, {"x": marks}))
     assert_array_equal(scene.read(), cube, strict=True)
     assert np.argwhere(~scene.valid(scene.read())).tolist() == [[1, 2], [4, 5]]
+    cz.scenes.convert_scene(tmp_path / "a.nc", tmp_path / "b.h5")
+    assert_array_equal(read(tmp_path / "b.h5").valid(cube), scene.valid(cube))
 
 
 def test_a_variable_for_each_wavelength_makes_one_cube(tmp_path, read, cube):
@@ -256,6 +258,8 @@ def test_an_alpha_band_is_no_measurement(tmp_path, read, cube, caplog):
     assert scene.good_bands.tolist() == [True] * 7 + [False]
     assert "band 8 is an alpha band" in caplog.text and scene.nodata is None
     assert_array_equal(scene.valid(scene.read()), seen)
+    cz.scenes.convert_scene(path, tmp_path / "b.h5")
+    assert_array_equal(read(tmp_path / "b.h5").valid(scene.read()), seen)
 
 
 def test_near_infrared_that_is_marked_as_alpha_is_a_band(tmp_path, read):

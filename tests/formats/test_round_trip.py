@@ -48,7 +48,7 @@ def test_public_samples_convert_to_their_published_values(shared_data, tmp_path,
     assert not list(tmp_path.iterdir())
     for name, expected in samples.items():
         for source in {name, expected.get("header", name)}:
-            assert cli("convert", folder / source, tmp_path / "out.h5").exit_code == 0, source
+            assert cli("convert", folder / source, tmp_path / "out.h5", "--force").exit_code == 0
             with h5py.File(tmp_path / "out.h5") as file:
                 cube, nodata = file["cube"][()], file["cube"].attrs.get("nodata")
             assert [list(cube.shape), cube.dtype] == [expected["shape"], expected["dtype"]], source

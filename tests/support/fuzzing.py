@@ -101,7 +101,7 @@ def outcome(source, labels, destination):
         found = inspect_scene(source, options)
         json.dumps(found, allow_nan=False)
         if found["kind"] == "scene":
-            convert_scene(source, destination, options)
+            convert_scene(source, destination, options, force=True)
     except InputError as error:
         return "fault: out of memory" if isinstance(error.__cause__, MemoryError) else "error"
     except (Exception, Hang) as error:

@@ -154,7 +154,7 @@ def _find_class_names(path: Path, image: Any) -> dict[int, str]:
     """rasterio does not give GDAL's category names, which are in a VRT or an .aux.xml."""
     names = {}
     described = path if image.driver == "VRT" else Path(f"{path}.aux.xml")
-    if image.count == 1 and described.is_file():
+    if image.count == 1 and described.is_file() and described.stat().st_size:
         categories = parse_xml(described).iterfind("*/CategoryNames/Category")
         names = {value: (category.text or "").strip() for value, category in enumerate(categories)}
     for key, name in _lower(image.tags() | image.tags(1)).items():

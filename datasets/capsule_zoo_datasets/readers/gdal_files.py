@@ -45,8 +45,9 @@ def require_local(path: Path, seen: set[Path]) -> None:
     if SERVICE.search(head):
         raise _refuse_remote(path, "a web service or a tile index")
     sides = [Path(f"{path}{suffix}") for suffix in (".aux.xml", ".ovr", ".msk", ".OVR", ".MSK")]
-    for side in filter(Path.is_file, sides):
-        require_local(side, seen)
+    for side in sides:
+        if side.is_file() and side.stat().st_size:
+            require_local(side, seen)
     if b"<VRTDataset" not in head and not path.name.endswith(".aux.xml"):
         if b"\0" not in head and (remote := re.search(rb"/vsi\w+/\S+", head)):
             raise _refuse_remote(path, remote[0].decode(errors="replace"))

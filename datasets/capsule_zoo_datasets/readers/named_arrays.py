@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from capsule_zoo.errors import InputError, notice
 from capsule_zoo.scenes import Variable, crs_from_epsg, rearranged, to_nanometres
+from capsule_zoo.scenes.axes import has_columns_first
 from capsule_zoo.scenes.stacks import stack_bands
 from capsule_zoo_datasets.readers.entries import (
     Entries,
@@ -66,7 +67,8 @@ def variables_of(
     for family, names in families.items():
         bands = [variables.pop(names[centre]) for centre in sorted(names)]
         centres = to_nanometres(sorted(names))
-        variables[family] = replace(stack_bands(path, bands), wavelengths=centres)
+        axes = "cols,rows,bands" if has_columns_first(bands[0]) else "rows,cols,bands"
+        variables[family] = replace(stack_bands(path, bands), axes=axes, wavelengths=centres)
     return variables
 
 
@@ -85,7 +87,7 @@ def _variable(path: Path, entries: Entries, name: str) -> Variable:
         data,
         ",".join(plain(n) or "unnamed" for n in dimensions) if any(dimensions) else stated or None,
         nodata=fills[0] if fills else None,
-        fills=tuple(fills[1:]),
+        fills=tuple(fill for fill in fills if fill != fills[0] and np.isfinite(fill)),
         has_alpha=bool(attribute(entry, "hasalpha")),
         class_names=_class_names(path, entries, name),
         **_georeference(entries, name, dimensions),
