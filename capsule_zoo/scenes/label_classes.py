@@ -35,6 +35,12 @@ def fold_name(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
+def is_background(name: str) -> bool:
+    """Say whether the name of id 0 is one such as "Unclassified" or "No data", and no class."""
+    pattern = r"$|un|no(n|t|.?data|.?label|.?class|.?value| )|nicht|sin |back|bg|mask|null|empty"
+    return bool(re.match(rf"{pattern}|ignor|void|fill|(class.?)?0", fold_name(name)))
+
+
 def sort_names(names: Iterable[str]) -> list[str]:
     """Sort alphabetically, with "plot 2" before "plot 10"."""
     return sorted(names, key=lambda n: (re.sub(r"\d+", lambda d: d[0].zfill(12), fold_name(n)), n))

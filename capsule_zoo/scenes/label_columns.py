@@ -12,6 +12,7 @@ from capsule_zoo.scenes.label_classes import (
     LabelMap,
     check_ids,
     fold_name,
+    is_background,
     number_names,
     sort_names,
 )
@@ -25,7 +26,6 @@ _ID_OR_NAME = r"id|(grid)?code|value|dn|name|type|description"
 _SERIAL = r"(ogc)?fid|[go]id|objectid\d?|index|unnamed0"
 _BLANKS = {"", "na", "n/a", "#n/a", "nan", "null", "-", "#div/0!", "#value!", "#ref!", "#name?"}
 _BLANKS |= {"unlabelled", "unlabeled", "unclassified"}
-_BACKGROUNDS = {"background", "none", "no data", "nodata", "undefined", "unknown"}
 
 
 def plain(name: str) -> str:
@@ -67,8 +67,12 @@ def read_classes(
     key: str | None,
     known: Mapping[int, str],
     decimal: str | None = ".",
+    is_whole_map: bool = False,
 ) -> LabelMap:
-    """Return the class of each point or polygon, from its attributes as text."""
+    """Return the class of each point or polygon, from its attributes as text.
+
+    Only in a table of the whole map is it plain that a class of 0 means unlabelled.
+    """
     columns = [_Column(title, cells, decimal) for title, cells in attributes.items()]
     chosen = _choose_column(path, columns) if key is None else _find_column(path, columns, key)
     if not chosen.distinct:
@@ -84,13 +88,13 @@ def read_classes(
             f"{path}: '{names.title}' is not UTF-8, and no .cpg file names its encoding. Save the "
             "layer as UTF-8, or put the encoding, such as 1252, in a .cpg file beside it."
         )
-    if numbers and names and _has_class_zero(numbers, names):
-        if key is None:
-            raise InputError(
-                f"{path}: '{numbers.title}' gives a named class the id 0, which means unlabelled. "
-                f"Number them from 1, or have them numbered with --labels-key '{names.title}'."
-            )
-        numbers = None if chosen.is_text else numbers
+    if numbers and key is None and not is_whole_map and _has_class_zero(numbers, names):
+        raise InputError(
+            f"{path}: '{numbers.title}' gives a class the id 0, which means unlabelled. Number the "
+            f"classes from 1, or pass --labels-key '{numbers.title}' to leave those entries out."
+        )
+    if numbers and key is not None and chosen.is_text and _has_class_zero(numbers, names):
+        numbers = None
     if numbers:
         classes = _keep_ids(path, numbers, names, decimal)
     else:
@@ -174,9 +178,11 @@ def _ambiguous(path: Path, columns: list[_Column]) -> InputError:
     )
 
 
-def _has_class_zero(numbers: _Column, names: _Column) -> bool:
+def _has_class_zero(numbers: _Column, names: _Column | None) -> bool:
+    if names is None:
+        return 0 in numbers.distinct
     pairs = zip(numbers.values, names.values, strict=True)
-    return any(number == 0 and name and name not in _BACKGROUNDS for number, name in pairs)
+    return any(number == 0 and not is_background(str(name or "")) for number, name in pairs)
 
 
 def _keep_ids(path: Path, numbers: _Column, names: _Column | None, decimal: str | None) -> LabelMap:

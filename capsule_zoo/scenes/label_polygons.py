@@ -86,6 +86,12 @@ def _is_near(geometry: Any) -> bool:
 def _place_vertices(path: Path, points: Points, crs: str | None, scene: Scene) -> Points:
     if crs is None and scene.crs and could_be_degrees(points):
         crs = LONGITUDE_LATITUDE
+    # GDAL also reports this system for a GeoJSON file whose own it does not know.
+    if crs == LONGITUDE_LATITUDE and not could_be_degrees(points):
+        raise InputError(
+            f"{path}: its coordinates are no longitudes and latitudes, and it names no other "
+            "known coordinate system. Name it, as in --labels-crs EPSG:32616."
+        )
     if scene.transform is not None or (crs or "scene").lower() != "scene":
         return to_pixels(points, crs, scene, path)
     if crs is None and could_be_degrees(points):

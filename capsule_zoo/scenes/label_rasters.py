@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from capsule_zoo.errors import InputError, notice
+from capsule_zoo.errors import InputError
 from capsule_zoo.scenes.arrays import rearranged, whole
 from capsule_zoo.scenes.axes import USUAL, axis_order, has_columns_first
-from capsule_zoo.scenes.label_classes import LabelMap, check_ids, number_names
+from capsule_zoo.scenes.label_classes import LabelMap, check_ids, is_background, number_names
 from capsule_zoo.scenes.limits import MAX_CLASSES, require_memory, require_plausible, shape_text
 from capsule_zoo.scenes.reader import Variable
 from capsule_zoo.scenes.scene import Array, equals_stored
@@ -71,10 +71,18 @@ def raster_labels(
             return _number_colours(path, colours, known)
         values = colours[..., 0]
     missing = _is_nodata(values, variable)
-    if missing.any() and (values[~missing] == 0).any():
-        notice(f"{path}: 0 means unlabelled too. If it is a class, number the classes from 1.")
     names = {i: name for i, name in variable.class_names.items() if i > 0}
-    return LabelMap(check_ids(path, np.where(missing, 0, values), names), names)
+    ids = check_ids(path, np.where(missing, 0, values), names)
+    zeros = np.count_nonzero((values == 0) & ~missing)
+    # Where another value marks most of what is unlabelled, 0 is probably a class.
+    is_outnumbered = 2 * zeros < np.count_nonzero(ids == 0)
+    zero_name = variable.class_names.get(0)
+    if zeros and (is_outnumbered if zero_name is None else not is_background(zero_name)):
+        raise InputError(
+            f"{path}: 0 seems to be a class ({zero_name or 'another value is the background'}), "
+            "but it means unlabelled. Number the classes from 1, or use one value for no label."
+        )
+    return LabelMap(ids, names)
 
 
 def _number_colours(path: Path, picture: NDArray[Any], known: Mapping[int, str]) -> LabelMap:

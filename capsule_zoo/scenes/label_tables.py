@@ -50,15 +50,7 @@ def read_table(path: Path, scene: Scene, options: ReadOptions) -> LabelMap:
             if widths != {3} or (len(table.rows), 3) == scene.shape[:2]:
                 return _read_grid(table, scene)
             table = _name_columns(table, scene)
-        placing = {index for pair in position_columns(table.header).values() for index in pair}
-        attributes: dict[str, list[str]] = {}
-        for index, name in enumerate(table.header):
-            if name and index not in placing:
-                attributes[f"{name} {index + 1}" if name in attributes else name] = table.column(
-                    index
-                )
-        decimal = table.find_decimal_mark(placing)
-        classes = read_classes(path, attributes, options.labels_key, scene.class_names, decimal)
+        classes = _read_attributes(table, scene, options.labels_key)
     pixels = _locate_points(table, scene, options)
     on_scene = inside(pixels, scene)
     if not on_scene.all():
@@ -70,6 +62,17 @@ def read_table(path: Path, scene: Scene, options: ReadOptions) -> LabelMap:
     lowest = highest.copy()
     np.minimum.at(lowest, (rows, cols), classes.ids[kept])
     return settle_claims(path, classes, lowest, highest)
+
+
+def _read_attributes(table: Table, scene: Scene, key: str | None) -> LabelMap:
+    placing = {index for pair in position_columns(table.header).values() for index in pair}
+    attributes: dict[str, list[str]] = {}
+    for index, name in enumerate(table.header):
+        if name and index not in placing:
+            attributes[f"{name} {index + 1}" if name in attributes else name] = table.column(index)
+    decimal = table.find_decimal_mark(placing)
+    is_whole_map = len(table.rows) == scene.shape[0] * scene.shape[1]
+    return read_classes(table.path, attributes, key, scene.class_names, decimal, is_whole_map)
 
 
 def _name_columns(table: Table, scene: Scene) -> Table:

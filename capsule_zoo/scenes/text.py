@@ -1,6 +1,5 @@
 """Reading a text file, and numbers as people write them."""
 
-import codecs
 import re
 from pathlib import Path
 
@@ -9,25 +8,6 @@ from capsule_zoo.scenes.limits import MAX_TEXT_BYTES, require_memory, size_text
 
 # Parsed into Python objects, text takes about this many times its size.
 _PARSED_GROWTH = 30
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
-
-def decode_text(raw: bytes) -> str:
-    """Decode UTF-8, UTF-16, UTF-32 or Windows-1252, and end every line with a line feed."""
-    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), None)
-    even, odd = raw[:64:2], raw[1:64:2]
-    if encoding is None and (0 in even) != (0 in odd) and raw[:64].count(0) > len(even) * 0.7:
-        encoding = "utf-16-be" if 0 in even else "utf-16-le"
-    try:
-        text = raw.decode(encoding or "utf-8")
-    except UnicodeDecodeError:
-        text = raw.removeprefix(codecs.BOM_UTF8).decode(encoding or "cp1252", errors="replace")
-    return re.sub(r"\r\r?\n|\r", "\n", text.replace("\ufeff", "")).rstrip("\x1a\x00")
 
 
 def read_text(path: Path) -> str:

@@ -139,3 +139,23 @@ def test_replaced_labels_keep_the_names_only_if_numbered_alike(tmp_path, read, c
     assert_array_equal(scene.labels, fewer)
     assert scene.class_names[3] == "crop 3"
     assert read(path, write_npy(tmp_path / "b.npy", labels * 2)).class_names == {}
+
+
+def test_a_class_of_zero_is_not_dropped(tmp_path, with_labels):
+    with pytest.raises(InputError, match="0 seems to be a class"):
+        with_labels(write_npy(tmp_path / "a.npy", np.resize([-1, -1, 0, 1, 2], (11, 14))))
+    outlined = with_labels(write_npy(tmp_path / "a.npy", np.resize([255, 0, 0, 1, 2], (11, 14))))
+    assert_array_equal(outlined.labels, np.resize([0, 0, 0, 1, 2], (11, 14)))
+
+
+@pytest.mark.parametrize("first", ["Unclassified", "Water"])
+def test_category_names_name_the_classes(tmp_path, with_labels, first):
+    path = write_tiff(tmp_path / "a.tif", np.resize(np.array([0, 1, 2], "u1"), (11, 14)))
+    names = "".join(f"<Category>{name}</Category>" for name in (first, "Reed", "Bog"))
+    band = f'<PAMRasterBand band="1"><CategoryNames>{names}</CategoryNames></PAMRasterBand>'
+    (tmp_path / "a.tif.aux.xml").write_text(f"<PAMDataset>{band}</PAMDataset>")
+    if first == "Water":
+        with pytest.raises(InputError, match="0 seems to be a class .Water"):
+            with_labels(path)
+    else:
+        assert with_labels(path).class_names == {1: "Reed", 2: "Bog"}

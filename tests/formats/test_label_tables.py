@@ -268,3 +268,14 @@ def test_x_and_y_that_fit_as_pixels_and_on_the_map_are_refused(table):
         table("x,y,class\n5,2,1\n", grid=grid)
     assert table("x,y,class\n5,2,1\n", grid=grid, index_base=0)[0] == {(2, 5): 1}
     assert table("x,y,class\n5,2,1\n", grid=grid, labels_crs="scene")[0] == {(9, 5): 1}
+
+
+def test_a_class_of_zero_is_not_dropped_unasked(table, labels):
+    text = "row,col,class\n0,0,0\n0,1,1\n0,2,2\n"
+    with pytest.raises(InputError, match="the id 0"):
+        table(text)
+    assert table(text, labels_key="class")[0] == {(0, 1): 1, (0, 2): 2}
+    named = "row,col,id,name\n0,0,0,oak\n0,1,0,oak\n0,2,1,elm\n"
+    assert table(named, labels_key="name")[1] == {1: "elm", 2: "oak"}
+    every_pixel = "".join(f"{row},{col},{i}\n" for (row, col), i in np.ndenumerate(labels))
+    assert len(table(f"row,col,class\n{every_pixel}")[0]) == np.count_nonzero(labels) < labels.size
