@@ -74,6 +74,9 @@ def read_archive(path: Path, *, need_labels: bool, channels: int | None) -> Imag
             part: array / np.float32(255) if array.dtype == np.uint8 else array
             for part, array in images.items()
         }
+    # A trained model's own images are read as they were when it learned them.
+    if channels is None or not need_labels:
+        _require_visible(images.values(), path)
     if not need_labels:
         counts = {key: len(images[part]) for part, (key, _) in pairs.items()}
         names = tuple(f"{key}[{row}]" for key, count in counts.items() for row in range(count))
@@ -82,7 +85,23 @@ def read_archive(path: Path, *, need_labels: bool, channels: int | None) -> Imag
         part: Part(images[part], _labels(path, key, labels, len(images[part])))
         for part, (key, labels) in pairs.items()
     }
-    return labelled(arranged(parts, path), str(path))
+    data = labelled(arranged(parts, path), str(path))
+    if channels is None and data.class_ids[0] < 0 and data.class_ids != (-1, 1):
+        raise InputError(
+            f"{path}: the label {data.class_ids[0]} could be a class, or mark images without one. "
+            "Remove those images, or number the classes from 0."
+        )
+    return data
+
+
+def _require_visible(parts: Iterable[NDArray[Any]], path: Path) -> None:
+    """Refuse 0 and 1 stored as uint8, or 0 to 255 as uint16, which read as almost black."""
+    brightest = max(part.max() * (1 if part.dtype == np.uint8 else 255) for part in parts)
+    if 0 < brightest <= 1:
+        raise InputError(
+            f"{path}: its images are almost black, as white is 255 in uint8 and 65535 in uint16. "
+            "Scale them so that white is 1, and save them as floats."
+        )
 
 
 def arranged(parts: dict[str, Part], path: Path) -> dict[str, Part]:

@@ -56,11 +56,6 @@ def _scaled(array: NDArray[Any], origin: str) -> NDArray[Any]:
         raise InputError(f"{origin}: some values are NaN or infinite. Replace them with numbers.")
     if array.dtype.kind == "u" and array.itemsize <= 2:
         white = 256**array.itemsize - 1
-        if 0 < high <= white / 255:
-            notice(
-                f"{origin}: white is {white} in {array.dtype.name}, but the largest value is "
-                f"{high:g}, so the images are almost black. Save them as floats in [0, 1]."
-            )
         return array if array.itemsize == 1 else array.astype(np.float32) / np.float32(white)
     if low >= -_ROUNDING and high <= 1 + _ROUNDING:
         return array.astype(np.float32).clip(0, 1)

@@ -1,6 +1,5 @@
 """Finding a data set's files, and downloading those that are missing."""
 
-import hashlib
 import os
 import sys
 from collections.abc import Sequence
@@ -8,21 +7,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pooch
+
 from capsule_zoo.errors import InputError, notice
-from capsule_zoo.files import atomic_path, user_path
+from capsule_zoo.files import require_writable, user_path
 
 CACHE_VARIABLE = "CAPSULE_ZOO_CACHE"
 MIRROR_VARIABLE = "CAPSULE_ZOO_MIRROR"
 OFFLINE_VARIABLE = "CAPSULE_ZOO_OFFLINE"
 TIMEOUT_SECONDS = 30
+RETRIES = 2
 
 
 @dataclass(frozen=True)
 class RemoteFile:
-    """A file's address, and its checksum as ``md5:...`` or ``sha256:...``."""
+    """A file's publisher, its checksum as ``md5:...`` or ``sha256:...``, and other addresses."""
 
     url: str
     checksum: str
+    mirrors: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -31,28 +34,20 @@ class RemoteFile:
     def matches(self, path: Path) -> bool:
         """Say whether the file at ``path`` is this one."""
         algorithm, _, expected = self.checksum.partition(":")
-        with path.open("rb") as file:
-            digest = hashlib.file_digest(
-                file, lambda: hashlib.new(algorithm, usedforsecurity=False)
-            )
-        return digest.hexdigest() == expected
+        return pooch.file_hash(str(path), algorithm) == expected
 
 
 def cache_dir() -> Path:
     """Return the folder that downloads go to, with a folder in it for each data set."""
-    if chosen := os.environ.get(CACHE_VARIABLE):
-        return user_path(chosen)
-    import pooch
-
-    return Path(pooch.os_cache("capsule-zoo"))
+    return user_path(os.environ.get(CACHE_VARIABLE) or pooch.os_cache("capsule-zoo"))
 
 
 def obtain(name: str, files: Sequence[RemoteFile], data_dir: Path | None = None) -> list[Path]:
     """Return where each file of the data set ``name`` is, downloading those that are missing.
 
     Files are sought in ``data_dir`` if there is one, else in the cache, and downloads go to the
-    same place. A ``.gz`` file is also found unpacked. A file that is not the published one is
-    used with a notice in ``data_dir``, where the user put it, and refused in the cache.
+    same place. A file with another checksum is refused, and never replaced. A ``.gz`` file is
+    also found unpacked, a form for which no checksum is published.
     """
     folder = cache_dir() / name if data_dir is None else user_path(data_dir)
     paths = []
@@ -60,15 +55,18 @@ def obtain(name: str, files: Sequence[RemoteFile], data_dir: Path | None = None)
         path = _find(name, file, folder)
         if path is None:
             path = folder / file.name
-            _download(name, file, path, [f for f in files if not _find(name, f, folder)])
-        elif path.suffix.lower() == Path(file.name).suffix and not file.matches(path):
-            fault = f"{path}: its checksum is not that of the published {name} file"
-            if data_dir is None:
+            if failure := _download(name, file, folder):
+                missing = "".join(f"\n  {f.url}" for f in files if not _find(name, f, folder))
                 raise InputError(
-                    f"{fault}, so it is damaged or another version. Delete it to download it "
-                    f"again, or pass --data-dir {folder} to use it as it is."
+                    f"{name}: {file.name} is not in {folder} and {failure}. Put these files there, "
+                    f"or pass the folder that holds them as --data-dir:{missing}"
                 )
-            notice(f"{fault}. It is used as it is.")
+        elif path.suffix.lower() == Path(file.name).suffix and not file.matches(path):
+            other_way = "unpack it" if file.name.endswith(".gz") else "pass its path to --data"
+            raise InputError(
+                f"{path}: its checksum is not that of the published {name} file, so it is damaged "
+                f"or another version. Remove it to download it again, or {other_way} to use it."
+            )
         paths.append(path)
     return paths
 
@@ -96,39 +94,35 @@ def _child(folder: Path, name: str) -> Path:
     return found[0] if found else folder / name
 
 
-def _download(name: str, file: RemoteFile, path: Path, missing: Sequence[RemoteFile]) -> None:
-    def failure(cause: str) -> InputError:
-        addresses = "".join(f"\n  {each.url}" for each in missing)
-        return InputError(
-            f"{name}: {file.name} is not in {path.parent} and {cause}. Put these files there, "
-            f"or pass the folder that holds them as --data-dir:{addresses}"
-        )
-
+def _download(name: str, file: RemoteFile, folder: Path) -> str | None:
+    """Try each of the file's addresses in turn. If none gives it, return why."""
     if os.environ.get(OFFLINE_VARIABLE, "0") not in ("", "0"):
-        raise failure(f"{OFFLINE_VARIABLE} forbids downloading it")
-    import pooch
-
+        return f"{OFFLINE_VARIABLE} forbids downloading it"
+    require_writable(folder)
     mirror = os.environ.get(MIRROR_VARIABLE)
-    url = f"{mirror.rstrip('/')}/{name}/{file.name}" if mirror else file.url
-    notice(f"Downloading {url} to {path.parent}.")
+    urls = [f"{mirror.rstrip('/')}/{name}/{file.name}"] if mirror else [file.url, *file.mirrors]
     # The checksum is of the file as published, which a server must not encode again.
-    download = pooch.HTTPDownloader(
+    downloader = pooch.HTTPDownloader(
         timeout=TIMEOUT_SECONDS,
         chunk_size=1 << 16,
         headers={"Accept-Encoding": "identity"},
         hooks={"response": _keep_packed} if file.name.endswith(".gz") else None,
-        progressbar=sys.stderr.isatty() and _Progress(file.name),
+        progressbar=sys.stderr.isatty(),
     )
-    with atomic_path(path) as temporary, temporary.open("wb") as output:
+    pooch.get_logger().setLevel("WARNING")
+    failures = []
+    for url in urls:
+        notice(f"Downloading {url} to {folder}.")
+        source = pooch.Pooch(
+            folder, "", {file.name: file.checksum}, {file.name: url}, retry_if_failed=RETRIES
+        )
         try:
-            download(url, output, None)
-        except OSError as error:
-            if error.errno is not None:
-                raise  # The disk's fault, not the network's.
-            raise failure(f"could not be downloaded ({_reason(error)})") from error
-        output.flush()
-        if not file.matches(temporary):
-            raise failure("its download had the wrong checksum, so it was discarded")
+            source.fetch(file.name, downloader=downloader)
+        except (OSError, ValueError) as error:
+            failures.append(f"{url}: {_describe_failure(error)}")
+        else:
+            return None
+    return f"could not be downloaded ({'; '.join(failures)})"
 
 
 def _keep_packed(response: Any, **_: object) -> None:
@@ -136,25 +130,10 @@ def _keep_packed(response: Any, **_: object) -> None:
     response.raw.headers.pop("Content-Encoding", None)
 
 
-def _reason(error: OSError) -> str:
+def _describe_failure(error: OSError | ValueError) -> str:
+    if not isinstance(error, OSError):
+        return "it had the wrong checksum"
     response = getattr(error, "response", None)
     if response is not None:
         return f"the server answered {response.status_code} {response.reason}"
-    return f"no connection, or it broke: {type(error).__name__}"
-
-
-class _Progress:
-    """A one-line count of megabytes, with the methods that pooch calls on a progress bar."""
-
-    def __init__(self, name: str) -> None:
-        self.name, self.total, self.done = name, 0, 0
-
-    def update(self, count: int) -> None:
-        self.done += count
-        sys.stderr.write(f"\r{self.name}: {self.done / 1e6:.0f} of {self.total / 1e6:.0f} MB")
-
-    def reset(self) -> None:
-        self.done = 0
-
-    def close(self) -> None:
-        sys.stderr.write("\n")
+    return error.strerror or f"no connection, or it broke: {type(error).__name__}"

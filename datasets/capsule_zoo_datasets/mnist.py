@@ -25,6 +25,7 @@ class MNIST(Dataset):
 
     _name = "mnist"
     _address = "https://ossci-datasets.s3.amazonaws.com/mnist/"
+    _mirror = "https://storage.googleapis.com/cvdf-datasets/mnist/"
     _checksums = (
         "f68b3c2dcbeaaa9fbdd348bbdeb94873",
         "d53e105ee54ea40749a09fcbcd1e9432",
@@ -35,7 +36,7 @@ class MNIST(Dataset):
 
     def fetch(self) -> list[Path]:
         files = [
-            RemoteFile(self._address + name, f"md5:{checksum}")
+            RemoteFile(self._address + name, f"md5:{checksum}", (self._mirror + name,))
             for name, checksum in zip(_FILES, self._checksums, strict=True)
         ]
         return obtain(self._name, files, self.data_dir)
@@ -55,6 +56,7 @@ class FashionMNIST(MNIST):
 
     _name = "fashion-mnist"
     _address = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/"
+    _mirror = "https://github.com/zalandoresearch/fashion-mnist/raw/master/data/fashion/"
     _checksums = (
         "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
         "25c81989df183df01b3e8a0aad5dffbe",

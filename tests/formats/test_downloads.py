@@ -3,13 +3,15 @@
 import gzip
 import hashlib
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import pytest
 from numpy.testing import assert_array_equal
 
 from capsule_zoo.scenes import open_scene
-from capsule_zoo_datasets.download import RemoteFile
+from capsule_zoo_datasets.download import RETRIES, RemoteFile, obtain
 from capsule_zoo_datasets.mnist import MNIST
 from capsule_zoo_datasets.standard_scenes import Salinas
 from support.formats import write_v5
@@ -19,6 +21,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(self.path)
         body = self.server.files.get(self.path)
+        if isinstance(body, list):
+            body = body.pop(0)
         if body is None:
             self.send_error(403)
             return
@@ -27,7 +31,7 @@ class Handler(BaseHTTPRequestHandler):
         if self.path.endswith(".gz") and self.server.calls_gzip_an_encoding:
             self.send_header("Content-Encoding", "gzip")
         self.end_headers()
-        self.wfile.write(body[: self.server.breaks_after])
+        self.wfile.write(body[: 100 if "truncated" in self.path else self.server.breaks_after])
 
     def log_message(self, *arguments):
         pass
@@ -53,6 +57,7 @@ def server(monkeypatch, tmp_path, cache, cube, labels):
             files.append(RemoteFile(f"{address}/published/{file.name}", checksum))
         monkeypatch.setattr(Salinas, "files", tuple(files))
         monkeypatch.setenv("CAPSULE_ZOO_MIRROR", address)
+        monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=lambda _: None))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.delenv("CAPSULE_ZOO_OFFLINE")
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -98,13 +103,26 @@ def test_a_failed_download_leaves_no_file(server, cache, cli, fault, cause):
     assert not [path for path in cache.rglob("*") if path.is_file()]
 
 
-def test_a_changed_file_is_refused_in_the_cache_but_used_where_it_was_put(server, cache, cli):
+def test_each_address_is_retried_and_then_the_next_is_tried(server, monkeypatch, tmp_path):
+    monkeypatch.delenv("CAPSULE_ZOO_MIRROR")
+    body = server.files["/salinas/Salinas_corrected.mat"]
+    server.files = {"/truncated": body, "/wrong": b"<html>", "/flaky": [None, b"half", body]}
+    paths = ("/truncated", "/wrong", "/flaky", "/never")
+    urls = tuple(f"http://127.0.0.1:{server.server_port}{path}" for path in paths)
+    (found,) = obtain("salinas", [replace(Salinas.files[0], mirrors=urls)], tmp_path / "new")
+    assert found.read_bytes() == body and list(found.parent.iterdir()) == [found]
+    tried = ("/published/Salinas_corrected.mat", *paths[:3])
+    assert server.requests == [path for path in tried for _ in range(1 + RETRIES)]
+
+
+def test_a_changed_file_is_refused_and_kept_wherever_it_lies(server, cache, cli):
     cli("fetch", "salinas")
-    (cache / "salinas" / "Salinas_gt.mat").write_bytes(b"another version")
-    refused = cli("fetch", "salinas")
-    assert refused.exit_code == 2 and "checksum" in refused.stderr
-    accepted = cli("fetch", "salinas", "--data-dir", cache)
-    assert accepted.exit_code == 0 and "used as it is" in accepted.stderr
+    changed = cache / "salinas" / "Salinas_gt.mat"
+    changed.write_bytes(b"another version")
+    for options in ((), ("--data-dir", cache)):
+        refused = cli("fetch", "salinas", *options)
+        assert refused.exit_code == 2 and "checksum" in refused.stderr
+    assert changed.read_bytes() == b"another version"
 
 
 @pytest.mark.parametrize(

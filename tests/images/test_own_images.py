@@ -1,4 +1,5 @@
 import csv
+import os
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from PIL import Image
 
 import capsule_zoo as cz
 from capsule_zoo.images import as_images, is_image_source, open_images
+from capsule_zoo.images.sizing import choose_image_size
 from support.images import TINY_CNN, stripes
 
 LABELS = np.arange(12) % 3
@@ -185,3 +187,49 @@ def test_only_pictures_are_resized(tmp_path):
         with pytest.raises(cz.InputError, match="image.size"):
             cz.train(data, options={"data.image_size": 16}, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("classes", [3, 8])
+@pytest.mark.parametrize("keys", [("x", "y"), ("arr_0", "arr_1"), ("data", "labels")])
+def test_one_hot_labels_mark_an_archive_as_images(tmp_path, keys, classes):
+    path = archive(tmp_path, **dict(zip(keys, (IMAGES, np.eye(classes)[LABELS]), strict=True)))
+    assert is_image_source(path)
+    assert open_images(path).train.labels.tolist() == LABELS.tolist()
+
+
+@pytest.mark.parametrize(
+    ("images", "labels", "cause"),
+    [
+        (IMAGES // 255, LABELS, "almost black"),
+        (IMAGES.astype(np.uint16), LABELS, "almost black"),
+        (IMAGES, LABELS - 1, "-1 could be a class"),
+    ],
+)
+def test_values_with_two_meanings_are_not_trained_on(tmp_path, images, labels, cause):
+    with pytest.raises(cz.InputError, match=cause):
+        open_images(archive(tmp_path, images=images, labels=labels))
+
+
+@pytest.mark.parametrize(
+    ("shapes", "expected"),
+    [
+        ([(28, 28)] * 2, None),
+        ([(224, 224)] * 2, (64, 64)),
+        ([(600, 800)] * 2, (48, 64)),
+        ([(30, 40), (40, 30)], (35, 35)),
+    ],
+)
+def test_pictures_get_a_size_that_suits_the_model(tmp_path, caplog, shapes, expected):
+    write(tmp_path, {f"{n}/1.png": np.zeros(shape, np.uint8) for n, shape in enumerate(shapes)})
+    assert choose_image_size(tmp_path, {}) == expected
+    assert ("resized" in caplog.text) == (expected is not None)
+
+
+def test_names_that_are_not_utf8_are_trained_on_and_predicted(tmp_path):
+    folders = [os.fsdecode(name) for name in (b"caf\xe9", b"caf\xe8", b"tea")]
+    names = [f"{folders[label]}/{folders[0]}{n}.png" for n, label in enumerate(LABELS)]
+    photos = write(tmp_path / "photos", dict(zip(names, IMAGES, strict=True)))
+    run = cz.train(photos, epochs=1, out=tmp_path / "run", **TINY_CNN)
+    assert cz.evaluate(run)["test"] == run.metrics["test"]
+    cz.predict(run, photos, out=tmp_path / "classes.csv")
+    assert r"caf\xe8/caf\xe91.png" in (tmp_path / "classes.csv").read_text("utf-8")

@@ -1,6 +1,5 @@
 """Small image data sets, written in their real formats."""
 
-import gzip
 import struct
 
 import numpy as np
@@ -33,7 +32,7 @@ def write_mnist(folder, train=60, test=30):
         labels = np.arange(count) % 10
         images = np.zeros((count, 28, 28), np.uint8)
         images[:, 4:24, 8:20] = (base + labels)[:, None, None]
-        (folder / f"{name}-images-idx3-ubyte.gz").write_bytes(gzip.compress(idx_bytes(images)))
+        (folder / f"{name}-images-idx3-ubyte").write_bytes(idx_bytes(images))
         (folder / f"{name}-labels-idx1-ubyte").write_bytes(idx_bytes(labels))
     return folder
 
