@@ -18,6 +18,7 @@ from capsule_zoo.options import settings_from
 from capsule_zoo.progress import Progress
 from capsule_zoo.runs import folder as files
 from capsule_zoo.runs.fingerprints import fingerprint, images_fingerprint
+from capsule_zoo.runs.overlap import sign_images
 from capsule_zoo.runs.saved import Classifier
 from capsule_zoo.runs.sources import DataSettings
 from capsule_zoo.runs.task import Findings
@@ -86,6 +87,7 @@ class ImageTask:
             config=config,
             trained_on=images_fingerprint(images.train),
             held_out=fingerprint(np.sort(self.indices["test"])),
+            signatures=np.delete(sign_images(images.train), self.indices["test"]),
         )
 
     def samples(self, classifier: Classifier, world: World) -> tuple[Samples, Samples | None]:

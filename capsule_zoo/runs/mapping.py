@@ -14,6 +14,7 @@ from capsule_zoo.progress import Progress
 from capsule_zoo.refiner import Refiner
 from capsule_zoo.runs.fingerprints import is_same_cube
 from capsule_zoo.runs.saved import Classifier
+from capsule_zoo.runs.screening import screen_scene
 from capsule_zoo.scenes.inference import Tile, count_tiles, score_tiles
 from capsule_zoo.scenes.resampling import match_bands
 from capsule_zoo.scenes.scene import Scene
@@ -34,14 +35,17 @@ class SceneMap:
 
 
 def as_trained(classifier: Classifier, scene: Scene, *, familiar_only: bool = False) -> Scene:
-    """Return the scene with the bands and the scale of stored values that the model knows."""
+    """Return the scene with the bands and the scale of stored values that the model knows.
+
+    With ``familiar_only``, one that is unlike the training scene is refused.
+    """
     sensor = classifier.sensor
     if sensor is None or classifier.preprocessor is None:
         raise InputError(
             f"{scene.source}: is a scene, and this model was not trained on one. Give it images, "
             "or train a model on a scene."
         )
-    return match_bands(
+    matched = match_bands(
         scene,
         bands=sensor.bands,
         wavelengths=None if sensor.wavelengths is None else np.array(sensor.wavelengths),
@@ -51,6 +55,9 @@ def as_trained(classifier: Classifier, scene: Scene, *, familiar_only: bool = Fa
         mean=classifier.preprocessor.mean.cpu().numpy(),
         covariance=classifier.band_covariance,
     )
+    if not familiar_only or is_same_cube(classifier.trained_on, matched):
+        return matched
+    return screen_scene(classifier, matched)
 
 
 def network_tiles(

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from capsule_zoo.config import Sections, merge, same_source
-from capsule_zoo.errors import InputError, notice
+from capsule_zoo.errors import InputError
 from capsule_zoo.files import StrPath
 from capsule_zoo.images import ImageData, ImageSet
 from capsule_zoo.options import settings_from
@@ -21,6 +22,7 @@ from capsule_zoo.runs.fingerprints import (
 )
 from capsule_zoo.runs.flags import sections_from_flags
 from capsule_zoo.runs.image_task import require_fitting_images
+from capsule_zoo.runs.overlap import sign_images, sign_pixels
 from capsule_zoo.runs.saved import Classifier, model_file
 from capsule_zoo.runs.sources import DataSettings, open_data
 from capsule_zoo.scenes.scene import Scene
@@ -110,11 +112,12 @@ def held_out_images(run: StrPath, classifier: Classifier, images: ImageData) -> 
     """Return the source's test sets, else those of its images that the run did not train on."""
     seen = was_trained_on(classifier, images)
     images = images.for_classes(classifier.class_ids, classifier.class_names)
-    if images.tests:
-        return images.tests
-    if not seen:
-        notice_of_overlap(classifier, images.source)
-        return {"test": images.train}
+    if images.tests or not seen:
+        return images.tests or {"test": images.train}
+    return {"test": images.train.subset(_held_out_indices(run, classifier, images))}
+
+
+def _held_out_indices(run: StrPath, classifier: Classifier, images: ImageData) -> NDArray[Any]:
     data, seed = classifier.config["data"], classifier.config["train"]["seed"]
     indices = split_indices(
         data["split"], images.train.labels, seed=seed, validation=data["validation"]
@@ -125,16 +128,28 @@ def held_out_images(run: StrPath, classifier: Classifier, images: ImageData) -> 
         test = np.flatnonzero(_read_arrays(path, "test")[0])
     if fingerprint(np.sort(test)) != classifier.held_out:
         raise InputError(f"{run}: its test images cannot be told. Use its own run folder, whole.")
-    return {"test": images.train.subset(test)}
+    return test
 
 
-def notice_of_overlap(classifier: Classifier, source: str) -> None:
-    """Say that every label of other data is scored, since a changed copy is other data too."""
-    if classifier.trained_on is not None:
-        notice(
-            f"{source} is not the data that was trained on, so all of its labels are scored. If it "
-            "holds some of the training samples, as a crop or an edited copy would, the accuracy "
-            "is inflated."
+def recover_signatures(run: StrPath, classifier: Classifier) -> None:
+    """Give a format 1 run the signatures that it did not store, from its own data."""
+    if classifier.signatures is not None or classifier.trained_on is None:
+        return
+    try:
+        own = reopen(classifier, {}, with_labels=False)
+    except InputError as error:
+        raise InputError(
+            f"{run}: its training samples cannot be told from others, as this older run needs its "
+            f"own data for that, and {classifier.config['data']['source']} is gone or has changed. "
+            "Put that back, or add --assume-unseen if none of these samples was trained on."
+        ) from error
+    if isinstance(own, Scene):
+        assert classifier.sensor is not None
+        classifier.sensor = replace(classifier.sensor, crs=own.crs, transform=own.transform)
+        classifier.signatures = sign_pixels(classifier, own)
+    else:
+        classifier.signatures = np.delete(
+            sign_images(own.train), _held_out_indices(run, classifier, own)
         )
 
 

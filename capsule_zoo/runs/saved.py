@@ -24,12 +24,12 @@ from capsule_zoo.tensorfiles import prefixed, read_tensors, under, write_tensors
 from capsule_zoo.training.devices import choose_device
 from capsule_zoo.training.seeding import own_randomness
 
-_ARRAYS = ("training_pixels", "band_covariance")
+_ARRAYS = ("training_pixels", "band_covariance", "landmarks", "signatures")
 
 
 @dataclass(frozen=True)
 class Sensor:
-    """The bands of the scene that a model was trained on, and the meaning of its stored values."""
+    """The bands of the scene that a model was trained on, their units, and its place."""
 
     bands: int
     wavelengths: list[float] | None
@@ -37,6 +37,8 @@ class Sensor:
     scale: float | list[float]
     offset: float | list[float]
     nodata: float | None
+    crs: str | None = None
+    transform: Sequence[float] | None = None
 
 
 class Classifier(nn.Module):
@@ -51,6 +53,8 @@ class Classifier(nn.Module):
         held_out: A fingerprint of which of those images were kept for testing.
         training_pixels: ``(n, 3)``: row, column and class index of each training pixel.
         band_covariance: Of the training scene's spectra, to estimate bands that another lacks.
+        landmarks: Some of those spectra, to measure how far another scene lies from them.
+        signatures: Of the training pixels or images, to know them again in other data.
     """
 
     def __init__(
@@ -66,6 +70,8 @@ class Classifier(nn.Module):
         held_out: str | None = None,
         training_pixels: NDArray[np.int64] | None = None,
         band_covariance: NDArray[np.float32] | None = None,
+        landmarks: NDArray[np.float32] | None = None,
+        signatures: NDArray[Any] | None = None,
     ) -> None:
         super().__init__()
         self.preprocessor = preprocessor
@@ -78,6 +84,8 @@ class Classifier(nn.Module):
         self.held_out = held_out
         self.training_pixels = training_pixels
         self.band_covariance = band_covariance
+        self.landmarks = landmarks
+        self.signatures = signatures
 
     @property
     def input_shape(self) -> InputShape:

@@ -20,11 +20,13 @@ from capsule_zoo.progress import Progress
 from capsule_zoo.runs import folder as files
 from capsule_zoo.runs.fingerprints import cube_fingerprint, fingerprint
 from capsule_zoo.runs.mapping import SceneMap, map_scene
+from capsule_zoo.runs.overlap import sign_pixels
 from capsule_zoo.runs.saved import Classifier, Sensor
 from capsule_zoo.runs.sources import DataSettings
-from capsule_zoo.runs.task import Findings
+from capsule_zoo.runs.task import Findings, optional_step
 from capsule_zoo.scenes.augment import AugmentSettings
 from capsule_zoo.scenes.band_estimation import band_covariance
+from capsule_zoo.scenes.familiarity import choose_landmarks
 from capsule_zoo.scenes.patches import ScenePatches
 from capsule_zoo.scenes.preprocessing import Preprocessor, PreprocessSettings
 from capsule_zoo.scenes.scene import Scene
@@ -98,13 +100,14 @@ class SceneTask:
         network = self.blueprint.build(shape, len(self.class_ids), training=True)
         self.preprocessor.fit(scene, self.split.train, self.seed)
         facts = (scene.wavelengths, scene.good_bands, scene.scale, scene.offset, scene.nodata)
-        return Classifier(
+        place = (scene.crs, scene.transform)
+        classifier = Classifier(
             network,
             self.preprocessor,
             class_ids=self.class_ids.tolist(),
             class_names=scene.class_names,
             config=config,
-            sensor=Sensor(scene.shape[2], *(np.asarray(fact).tolist() for fact in facts)),
+            sensor=Sensor(scene.shape[2], *(np.asarray(fact).tolist() for fact in facts + place)),
             trained_on=self.cube,
             training_pixels=self.pixels,
             band_covariance=band_covariance(
@@ -113,7 +116,10 @@ class SceneTask:
                 inductive=self.settings["preprocess"].inductive,
                 seed=self.seed,
             ),
+            landmarks=choose_landmarks(scene, self.split.train),
         )
+        classifier.signatures = sign_pixels(classifier, scene)
+        return classifier
 
     def samples(self, classifier: Classifier, world: World) -> tuple[Samples, Samples | None]:
         def patches(mask: NDArray[np.bool_]) -> Samples:
@@ -144,7 +150,8 @@ class SceneTask:
         progress("Auditing the split", 0, None)
         metrics = scene_metrics(classifier, self.scene, self.split, mapped)
         title = f"{self.blueprint.model.name} on {Path(self.scene.source).name}"
-        save_map_figure(folder / files.MAP, mapped.ids, self.scene.class_names, title=title)
+        with optional_step(files.MAP, metrics):
+            save_map_figure(folder / files.MAP, mapped.ids, self.scene.class_names, title=title)
         exhibits = {
             "scene": self.scene,
             "split": self.split,
@@ -168,13 +175,14 @@ def scene_metrics(
     if mapped.refined is not None:
         metrics["refined"] = score(truth, mapped.refined[split.test], scene.class_names)
     if sizes["train"]:
-        metrics |= audit(
-            scene,
-            split,
-            mapped.ids,
-            window=classifier.input_shape[1],
-            inductive=config["preprocess"]["inductive"],
-            split_spec=config["data"]["split"],
-            seed=config["train"]["seed"],
-        )
+        with optional_step("audit", metrics):
+            metrics |= audit(
+                scene,
+                split,
+                mapped.ids,
+                window=classifier.input_shape[1],
+                inductive=config["preprocess"]["inductive"],
+                split_spec=config["data"]["split"],
+                seed=config["train"]["seed"],
+            )
     return metrics

@@ -18,17 +18,21 @@ from capsule_zoo.scenes.spectra import Matrix, sample_scene
 SAME_BAND = 0.05
 REACH = 2.5
 MOSTLY_SAME = 0.8
-# Scenes whose typical values differ by more than this factor are probably in other units.
-LEVEL_RATIO = 5.0
+# Bands between the run's hold what its covariance cannot know, so they err more than it predicts.
+BETWEEN_BANDS = 2.0
 
 
 @dataclass(frozen=True, eq=False)
 class _Resampled:
-    """A cube of ``stored @ weights + shift``, computed as it is read, with NaN for no data."""
+    """A cube of ``stored @ weights + shift``, computed as it is read, with NaN for no data.
+
+    ``error`` takes a centred spectrum of the run's to the error to expect of its estimated bands.
+    """
 
     scene: Scene
     weights: NDArray[np.float32]
     shift: NDArray[np.float32]
+    error: Matrix | None = None
     dtype = np.dtype(np.float32)
 
     @property
@@ -73,7 +77,7 @@ def match_bands(
         scale: Its scale factor, one or per band.
         offset: Its offset.
         mean: Its mean stored spectrum. This settles whether to convert the values when only one
-            of the scenes declares a scale, and reveals values in other units.
+            of the scenes declares a scale.
         covariance: That of its stored spectra, by which bands that are missing are estimated.
     """
     needed = np.ones(bands, bool) if good_bands is None else np.asarray(good_bands, bool)
@@ -98,18 +102,31 @@ def match_bands(
         return scene
     else:
         own, run = (_Units(np.ones(count), np.zeros(count)) for count in mixing.shape)
-    shift = np.zeros(bands)
+    shift, error = np.zeros(bands), None
     if match is not None:
         stored = np.zeros((bands, bands)) if covariance is None else np.asarray(covariance, float)
-        mixing, shift = match.estimate(
+        mixing, shift, error = match.estimate(
             expected * run.scale + run.offset,
             stored * np.outer(run.scale, run.scale),
             None if spectrum is None else spectrum * own.scale + own.offset,
         )
+        error = run.scale[:, None] * error / run.scale
     weights, shift = _in_stored_values(mixing, shift, own, run)
-    cube = _Resampled(scene, weights.astype(np.float32), shift.astype(np.float32))
+    cube = _Resampled(scene, weights.astype(np.float32), shift.astype(np.float32), error)
     like_run: dict[str, Any] = {"scale": run_scale, "offset": run_offset, "good_bands": needed}
     return replace(scene, cube=cube, wavelengths=centres, nodata=None, **like_run)
+
+
+def estimation_error(scene: Scene) -> Matrix | None:
+    """Return the ``error`` of what ``match_bands`` gave, or None if it estimated no band."""
+    return scene.cube.error if isinstance(scene.cube, _Resampled) else None
+
+
+def scale_bands(scene: Scene, gains: Matrix) -> Scene:
+    """Return a lazy view of the scene with each band's stored values multiplied by its gain."""
+    weights = np.diag(gains * scene.usable_bands).astype(np.float32)
+    cube = _Resampled(scene, weights, np.zeros(len(gains), np.float32))
+    return replace(scene, cube=cube, nodata=None)
 
 
 class _Units(NamedTuple):
@@ -134,7 +151,7 @@ def _in_stored_values(
 def _must_convert(
     scene: Scene, mixing: Matrix, own: _Units, run: _Units, mean: Matrix | None, expected: Matrix
 ) -> bool:
-    """Whether the scenes store their values differently. Warn if they still differ afterwards."""
+    """Whether the scenes store their values differently."""
     weights, shift = _in_stored_values(mixing, 0, own, run)
     converts = not (np.allclose(weights, mixing, rtol=1e-6) and np.allclose(shift, 0, atol=1e-9))
     if mean is None:
@@ -146,12 +163,6 @@ def _must_convert(
         notice(
             f"{scene.source}: only one of it and the run's scene declares a scale factor, and "
             "their stored values are alike, so those are used as they are."
-        )
-    if abs(level := converted if converts else as_stored) > np.log(LEVEL_RATIO):
-        notice(
-            f"{scene.source}: its values are about {np.exp(level):.2g} times those that the "
-            "run was trained on, so the map is unlikely to be right. Check that both are the "
-            "same product, such as reflectance, and that each declares its scale factor."
         )
     return converts
 
@@ -212,10 +223,9 @@ class _Match:
             if self.same.sum() < MOSTLY_SAME * min(needed.sum(), self.used.sum()):
                 self.same[:] = False
             missing = int(needed.sum() - self.same.sum())
-            warning = " That can cost much accuracy, so check the map against known ground."
             notice(
                 f"{counts}, so they are matched by wavelength: {self.same.sum()} are the same and "
-                f"{missing} are estimated from the others.{warning * bool(missing)}"
+                f"{missing} are estimated from the others."
             )
 
     def straight_lines(self) -> Matrix:
@@ -226,8 +236,8 @@ class _Match:
 
     def estimate(
         self, mean: Matrix, covariance: Matrix, own_mean: Matrix | None
-    ) -> tuple[Matrix, Matrix]:
-        """Return weights and a shift that copy the same bands and estimate the others."""
+    ) -> tuple[Matrix, Matrix, Matrix]:
+        """Return weights and a shift that copy or estimate each band, and their ``error``."""
         needed, used, is_same = self.needed, self.used, self.same.any(axis=1)
         trained = Spectra(self.wanted[needed], mean[needed], covariance[np.ix_(needed, needed)])
         seen = interpolation(trained.centres, self.own)
@@ -238,7 +248,10 @@ class _Match:
             trained, seen[:, used], doubt[used], None if own_mean is None else own_mean[used]
         )
         copied = self.same.any(axis=0)
-        return np.where(copied, self.same, weights), np.where(copied, 0, shift)
+        weights = np.where(copied, self.same, weights)
+        error = np.zeros(covariance.shape)
+        error[needed] = seen @ weights - np.eye(len(needed))[needed]
+        return weights, np.where(copied, 0, shift), error * (1 if copied.any() else BETWEEN_BANDS)
 
 
 def _mean_spectrum(scene: Scene) -> NDArray[np.float64] | None:

@@ -162,10 +162,9 @@ def _usable_labels(scene: Scene) -> NDArray[Any]:
         raise InputError(f"{scene.source}: no pixel is labelled. Pass a label file to --labels.")
     labelled = scene.labels > 0
     usable = labelled.copy()
-    if scene.nodata is not None or scene.cube.dtype.kind == "f":
-        for rows in scene.strips():
-            if block := bounding_block((rows, slice(0, scene.shape[1])), labelled):
-                usable[block][labelled[block]] = scene.valid(scene.read(*block)[labelled[block]])
+    for rows in scene.strips():
+        if block := bounding_block((rows, slice(0, scene.shape[1])), labelled):
+            usable[block][labelled[block]] = scene.valid(scene.read(*block)[labelled[block]])
     if not usable.any():
         raise InputError(
             f"{scene.source}: the cube has no data at any labelled pixel. Check with "

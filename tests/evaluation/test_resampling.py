@@ -124,11 +124,6 @@ def test_a_copy_that_lost_its_scale_factor_is_not_converted():
     assert matched(TRAINED, replace(TRAINED, scale=1e-4)) is TRAINED
 
 
-def test_values_in_other_units_get_a_warning(caplog):
-    matched(replace(TRAINED, cube=STORED / np.float32(1e4)))
-    assert "about 0.0001 times" in caplog.text
-
-
 def test_constant_bands_and_a_scene_without_data_stay_finite_or_empty():
     cube = STORED.copy()
     cube[..., :2] = 0

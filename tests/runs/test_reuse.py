@@ -1,7 +1,6 @@
 """Configs, folders and models that meet other data or other runs than their own."""
 
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -58,14 +57,6 @@ def test_finished_run_is_not_passed_off_as_another(scene_run, scene_file, tmp_pa
         cz.train(resume=scene_run, seed=5)
     with pytest.raises(cz.InputError, match="other data"):
         cz.train(write_scene(tmp_path / "other.h5", make_scene(seed=1)), resume=scene_run)
-
-
-def test_evaluating_a_crop_warns_that_training_pixels_may_count(scene_run, tmp_path, caplog):
-    scene = make_scene()
-    crop = replace(scene, cube=scene.cube[1:], labels=scene.labels[1:])
-    metrics = cz.evaluate(scene_run, write_scene(tmp_path / "crop.h5", crop))
-    assert metrics["test"]["samples"] == (crop.labels > 0).sum()
-    assert "inflated" in caplog.text
 
 
 def test_model_in_another_runs_folder_is_tested_on_its_own_images(pictures, tmp_path):

@@ -1,8 +1,12 @@
 """``capsule-zoo evaluate``."""
 
+from typing import Annotated
+
+import typer
+
 from capsule_zoo_cli import options as o
 from capsule_zoo_cli import scene_options as s
-from capsule_zoo_cli.console import JsonFlag, print_json
+from capsule_zoo_cli.console import JsonFlag, print_json, say
 from capsule_zoo_cli.progress import showing_progress
 from capsule_zoo_cli.results import print_metrics
 
@@ -22,6 +26,16 @@ def command(
     labels_crs: s.LabelsCrs = None,
     refiner: o.Refiner = None,
     assignments: o.Set = None,
+    allow_unfamiliar: Annotated[
+        bool,
+        typer.Option(
+            "--allow-unfamiliar",
+            help="Go on even if the spectra lie far from the training scene's.",
+        ),
+    ] = False,
+    assume_unseen: Annotated[
+        bool, typer.Option("--assume-unseen", help="Do not look for training samples in --data.")
+    ] = False,
     device: o.Device = None,
     backend: o.Backend = None,
     as_json: JsonFlag = False,
@@ -34,5 +48,8 @@ def command(
         metrics = evaluate(**arguments, progress=progress)
     if as_json:
         print_json(metrics)
-    else:
-        print_metrics(metrics)
+        return
+    print_metrics(metrics)
+    for key, why in (("trained_on", "were trained on"), ("no_data", "have no data")):
+        if count := metrics["left_out"][key]:
+            say(f"Not scored: {count:,} labelled samples that {why}.")

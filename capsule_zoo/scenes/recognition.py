@@ -1,0 +1,172 @@
+"""Finding a run's training pixels in another cube: a crop, a copy or an edit of its scene.
+
+A pixel is known by the grain around it: the signs of the mixed second differences in a small
+window. They ignore units, slopes and straight edges, so other ground agrees in half of them even
+where 8-bit spectra are equal. Pixels that look alike vote for a shift between the two cubes.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from capsule_zoo.scenes.inference import tile_side
+from capsule_zoo.scenes.scene import Scene
+from capsule_zoo.scenes.windows import blocks, bounding_block, read_values
+
+RADIUS = 3
+BAND_GROUPS = 4
+# At a true shift, agreeing signs exceed the others by this share, and by this many deviations.
+AGREEMENT = 0.5
+DEVIATIONS = 8.0
+# Or so many signs agree without exception, which one pixel can supply.
+EXACT_SIGNS = 128
+MOST_PIXELS = 50_000
+_MOST_PAIRS = 20_000_000
+_SHIFTS_TRIED = 16
+# A mosaic may hold a pixel more than once.
+_COPIES = 4
+
+Mask = NDArray[np.bool_]
+Grain = NDArray[np.int8]
+
+
+def thin_out(items: NDArray[Any], most: int = MOST_PIXELS) -> NDArray[Any]:
+    """Return at most so many of the items, evenly spaced."""
+    return items[:: max(1, -(-len(items) // most))]
+
+
+def read_grain(scene: Scene, bands: Mask, pixels: NDArray[Any]) -> Grain:
+    """Return (pixels, groups of bands, side, side) signs; 0 beyond the scene or its data."""
+    groups = np.array_split(np.flatnonzero(bands), min(BAND_GROUPS, int(bands.sum())))
+    numbers = _number_pixels(pixels, scene.shape[:2])
+    wanted, side = numbers >= 0, 2 * RADIUS
+    grain = np.zeros((len(pixels), len(groups), side, side), np.int8)
+    for tile in blocks(*scene.shape[:2], tile_side(scene)):
+        block = bounding_block(tile, wanted)
+        if block is None:
+            continue
+        rows, cols = (
+            slice(max(0, run.start - RADIUS), min(length, run.stop + RADIUS))
+            for run, length in zip(block, wanted.shape, strict=True)
+        )
+        values = read_values(scene, (rows, cols))
+        sums = np.dstack([values[..., group].sum(axis=2, dtype=np.float64) for group in groups])
+        signs = np.nan_to_num(np.sign(np.diff(np.diff(sums, axis=0), axis=1))).astype(np.int8)
+        signs = np.pad(signs, ((RADIUS, RADIUS), (RADIUS, RADIUS), (0, 0)))
+        windows = np.lib.stride_tricks.sliding_window_view(signs, (side, side), (0, 1))
+        inside = numbers[block][wanted[block]]
+        grain[inside] = windows[pixels[inside, 0] - rows.start, pixels[inside, 1] - cols.start]
+    return grain
+
+
+def find_by_grain(
+    scene: Scene, bands: Mask, asked: Mask, trained: NDArray[Any], trained_grain: Grain
+) -> Mask:
+    """Return which ``asked`` pixels are training pixels, in any of a cube's eight orientations.
+
+    Args:
+        bands: Those that ``trained_grain`` was read from.
+        trained: (n, 2): the training pixels' rows and columns in their own cube.
+        trained_grain: Of ``thin_out(trained)``.
+    """
+    found = np.zeros_like(asked)
+    pixels = thin_out(np.argwhere(asked))
+    if not len(pixels):
+        return found
+    grain = read_grain(scene, bands, pixels).reshape(len(pixels), -1).astype(np.float32)
+    numbers = _number_pixels(pixels, asked.shape)
+    for places, turned in _orientations(trained, trained_grain):
+        anchors, signs = thin_out(places), turned.reshape(len(turned), -1)
+        for shift in _likely_shifts(anchors, signs, pixels, grain):
+            met = _look_up(numbers, anchors + shift)
+            products = signs[met >= 0] * grain[met[met >= 0]]
+            if _is_agreement(products, turned.shape[1]):
+                moved = places + shift
+                found[tuple(moved[_lie_within(moved, asked.shape)].T)] = True
+    return found & asked
+
+
+def _orientations(places: NDArray[Any], grain: Grain) -> Iterator[tuple[NDArray[Any], Grain]]:
+    for _ in range(4):
+        yield places, grain
+        places, grain = places[:, ::-1], grain.swapaxes(2, 3)
+        yield places, grain
+        places, grain = places * (-1, 1), -grain[:, :, ::-1]
+
+
+def _likely_shifts(
+    anchors: NDArray[Any], signs: Grain, pixels: NDArray[Any], grain: NDArray[np.float32]
+) -> NDArray[Any]:
+    voters = thin_out(np.arange(len(anchors)), _MOST_PAIRS // len(pixels))
+    likeness = signs[voters] @ grain.T
+    support, found = [], []
+    for _ in range(_COPIES):
+        best = likeness.argmax(axis=1)
+        found.append(pixels[best] - anchors[voters])
+        support.append(likeness[np.arange(len(best)), best])
+        likeness[np.arange(len(best)), best] = 0
+    shifts, votes = np.unique(np.vstack(found), axis=0, return_inverse=True)
+    totals = np.bincount(votes.ravel(), np.concatenate(support))
+    return np.asarray(shifts[np.argsort(-totals)[:_SHIFTS_TRIED]])
+
+
+def _is_agreement(products: NDArray[Any], groups: int) -> bool:
+    """The groups of bands may all show the same grain, so they count as one witness."""
+    count = np.count_nonzero(products)
+    is_exact = products.sum() == count >= EXACT_SIGNS
+    needed = max(AGREEMENT * count, DEVIATIONS * np.sqrt(groups * count))
+    return bool(is_exact or products.sum() > needed)
+
+
+def _number_pixels(pixels: NDArray[Any], shape: tuple[int, ...]) -> NDArray[np.int32]:
+    numbers = np.full(shape, -1, np.int32)
+    numbers[tuple(pixels.T)] = np.arange(len(pixels))
+    return numbers
+
+
+def _lie_within(places: NDArray[Any], shape: tuple[int, ...]) -> Mask:
+    return np.asarray(((places >= 0) & (places < shape)).all(axis=1))
+
+
+def _look_up(numbers: NDArray[np.int32], places: NDArray[Any]) -> NDArray[np.int32]:
+    inside = _lie_within(places, numbers.shape)
+    found = np.full(len(places), -1, np.int32)
+    found[inside] = numbers[tuple(places[inside].T)]
+    return found
+
+
+def find_by_ground(
+    scene: Scene, asked: Mask, trained: NDArray[Any], crs: str | None, transform: Any
+) -> Mask:
+    """Return the ``asked`` pixels that share ground with a training pixel on another grid.
+
+    Resampling destroys the grain. On the training grid itself none is returned, as the grain then
+    tells a copy from another date.
+    """
+    found = np.zeros_like(asked)
+    if not (crs and scene.crs and transform and scene.transform and asked.any()):
+        return found
+    from rasterio import warp
+    from scipy.spatial import KDTree
+
+    own, other = (np.reshape(numbers, (2, 3)) for numbers in (transform, scene.transform))
+
+    def locate(offset: float) -> NDArray[Any]:
+        points = (trained[:, ::-1] + offset) @ own[:, 1:].T + own[:, 0]
+        points = np.column_stack(warp.transform(crs, scene.crs, *points.T))
+        return np.asarray(np.linalg.solve(other[:, 1:], (points - other[:, 0]).T).T[:, ::-1] - 0.5)
+
+    try:
+        centres, corners = locate(0.5), locate(0)
+    except Exception:  # GDAL's errors have no public base. The places lie outside the other CRS.
+        return found
+    known = np.isfinite(centres + corners).all(axis=1)
+    half_sides = np.abs(centres - corners)[known]
+    is_aligned = np.allclose(centres, centres.round(), rtol=0, atol=0.01)
+    if not known.any() or (is_aligned and np.allclose(half_sides, 0.5, atol=0.01)):
+        return found
+    gaps, _ = KDTree(centres[known]).query(np.argwhere(asked), p=np.inf)
+    found[asked] = gaps < half_sides.max() + 0.499
+    return found
