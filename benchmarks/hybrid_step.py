@@ -7,10 +7,10 @@ import torch
 from torch.utils.benchmark import Timer
 
 import capsule_zoo as cz
-from capsule_zoo.scenes.augment import AugmentSettings
+from capsule_zoo.scenes.features.augment import AugmentSettings
+from capsule_zoo.scenes.features.patches import ScenePatches
+from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
 from capsule_zoo.scenes.opening import open_scene
-from capsule_zoo.scenes.patches import ScenePatches
-from capsule_zoo.scenes.preprocessing import Preprocessor, PreprocessSettings
 from capsule_zoo.training.settings import TrainSettings
 from capsule_zoo.training.step import Stepper
 from capsule_zoo.training.world import World

@@ -7,7 +7,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from capsule_zoo.assembly import create_model as create_model
+    from capsule_zoo._base.errors import InputError as InputError
+    from capsule_zoo._base.errors import RunError as RunError
+    from capsule_zoo._base.errors import TooSmallError as TooSmallError
+    from capsule_zoo._base.errors import notice as notice
     from capsule_zoo.contracts import Capsules as Capsules
     from capsule_zoo.contracts import Compete as Compete
     from capsule_zoo.contracts import Decoder as Decoder
@@ -20,59 +23,56 @@ if TYPE_CHECKING:
     from capsule_zoo.contracts import RoutingShape as RoutingShape
     from capsule_zoo.contracts import Squash as Squash
     from capsule_zoo.convolution import FastConv2d as FastConv2d
-    from capsule_zoo.dataset import Dataset as Dataset
-    from capsule_zoo.errors import InputError as InputError
-    from capsule_zoo.errors import RunError as RunError
-    from capsule_zoo.errors import TooSmallError as TooSmallError
-    from capsule_zoo.errors import notice as notice
     from capsule_zoo.estimator import CapsuleClassifier as CapsuleClassifier
     from capsule_zoo.estimator import SpatialBlockSplit as SpatialBlockSplit
-    from capsule_zoo.evaluation.comparison import compare as compare
-    from capsule_zoo.export import export_onnx as export_onnx
     from capsule_zoo.kernels import Sweep as Sweep
     from capsule_zoo.layers.conv import ConvCapsules as ConvCapsules
     from capsule_zoo.layers.dense import DenseCapsules as DenseCapsules
     from capsule_zoo.layers.primary import PrimaryCapsules as PrimaryCapsules
-    from capsule_zoo.model import Model as Model
-    from capsule_zoo.network import CapsuleNetwork as CapsuleNetwork
-    from capsule_zoo.parts import Parts as Parts
-    from capsule_zoo.refiner import Refiner as Refiner
+    from capsule_zoo.maps.refiner import Refiner as Refiner
+    from capsule_zoo.models.assembly import create_model as create_model
+    from capsule_zoo.models.model import Model as Model
+    from capsule_zoo.models.network import CapsuleNetwork as CapsuleNetwork
+    from capsule_zoo.models.parts import Parts as Parts
     from capsule_zoo.registry import list_components as list_components
     from capsule_zoo.registry import register as register
     from capsule_zoo.reports.explaining import explain as explain
-    from capsule_zoo.runs.evaluating import evaluate as evaluate
-    from capsule_zoo.runs.predicting import predict as predict
     from capsule_zoo.runs.saved import load as load
-    from capsule_zoo.runs.training import train as train
-    from capsule_zoo.scenes.reader import Reader as Reader
+    from capsule_zoo.scenes.io.reader import Reader as Reader
+    from capsule_zoo.sources.dataset import Dataset as Dataset
+    from capsule_zoo.workflows.compare.comparison import compare as compare
+    from capsule_zoo.workflows.evaluate import evaluate as evaluate
+    from capsule_zoo.workflows.export import export_onnx as export_onnx
+    from capsule_zoo.workflows.predict import predict as predict
+    from capsule_zoo.workflows.train import train as train
 
 __version__ = "0.1.0"
 
 _NAMES = {
-    "assembly": "create_model",
+    "models.assembly": "create_model",
     "contracts": "Capsules Compete Decoder Frontend InputShape Loss Output Routed Routing "
     "RoutingShape Squash",
     "convolution": "FastConv2d",
-    "dataset": "Dataset",
-    "errors": "InputError RunError TooSmallError notice",
+    "sources.dataset": "Dataset",
+    "_base.errors": "InputError RunError TooSmallError notice",
     "estimator": "CapsuleClassifier SpatialBlockSplit",
-    "evaluation.comparison": "compare",
-    "export": "export_onnx",
+    "workflows.compare.comparison": "compare",
+    "workflows.export": "export_onnx",
     "kernels": "Sweep",
     "layers.conv": "ConvCapsules",
     "layers.dense": "DenseCapsules",
     "layers.primary": "PrimaryCapsules",
-    "model": "Model",
-    "network": "CapsuleNetwork",
-    "parts": "Parts",
-    "refiner": "Refiner",
+    "models.model": "Model",
+    "models.network": "CapsuleNetwork",
+    "models.parts": "Parts",
+    "maps.refiner": "Refiner",
     "reports.explaining": "explain",
     "registry": "list_components register",
-    "runs.evaluating": "evaluate",
-    "runs.predicting": "predict",
+    "workflows.evaluate": "evaluate",
+    "workflows.predict": "predict",
     "runs.saved": "load",
-    "runs.training": "train",
-    "scenes.reader": "Reader",
+    "workflows.train": "train",
+    "scenes.io.reader": "Reader",
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
 

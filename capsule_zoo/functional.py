@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from capsule_zoo.errors import InputError
+from capsule_zoo._base.errors import InputError
 from capsule_zoo.kernels.normalisers import normalise
 from capsule_zoo.kernels.operators import is_ordinary
 

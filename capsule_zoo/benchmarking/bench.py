@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from capsule_zoo._base.errors import InputError, RunError, choices
+from capsule_zoo._base.memory import total_memory
+from capsule_zoo._base.progress import Progress, silent
 from capsule_zoo.benchmarking import cases, machine, meters
 from capsule_zoo.benchmarking.cases import BASELINE, Case, Contender
-from capsule_zoo.errors import InputError, RunError, choices
 from capsule_zoo.kernels import backends as selection
 from capsule_zoo.kernels import trial
-from capsule_zoo.memory import total_memory
-from capsule_zoo.progress import Progress, silent
 from capsule_zoo.training.devices import choose_device
 
 # How to make a case, the usual cases, and the usual batch sizes.

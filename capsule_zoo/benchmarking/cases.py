@@ -8,15 +8,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from capsule_zoo.assembly import create_model
+from capsule_zoo._base.errors import InputError, choices
 from capsule_zoo.benchmarking.meters import Work
 from capsule_zoo.contracts import Capsules, RoutingShape
 from capsule_zoo.convolution import FastConv2d
-from capsule_zoo.errors import InputError, choices
 from capsule_zoo.functional import length
 from capsule_zoo.kernels import trial
 from capsule_zoo.layers.dense import DenseCapsules
-from capsule_zoo.model import Model
+from capsule_zoo.models.assembly import create_model
+from capsule_zoo.models.model import Model
 from capsule_zoo.training.batches import Batch
 from capsule_zoo.training.settings import TrainSettings
 from capsule_zoo.training.step import Stepper

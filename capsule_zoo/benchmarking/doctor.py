@@ -12,10 +12,10 @@ from torch.nn import functional as F
 
 import capsule_zoo
 from capsule_zoo import registry
+from capsule_zoo._base.errors import InputError
 from capsule_zoo.benchmarking import machine
 from capsule_zoo.convolution import native as convolution
 from capsule_zoo.convolution.operators import rectified_conv2d, winograd_conv2d
-from capsule_zoo.errors import InputError
 from capsule_zoo.kernels import choose_backend, native, trial
 from capsule_zoo.kernels.backends import obstacle
 

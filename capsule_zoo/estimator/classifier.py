@@ -11,30 +11,36 @@ from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from capsule_zoo.assembly import Blueprint
-from capsule_zoo.components import Spec
-from capsule_zoo.config import Sections, config_document, merge, model_sections, sections_from
+from capsule_zoo._base.errors import InputError, notice
+from capsule_zoo._base.files import StrPath
+from capsule_zoo._base.progress import silent
 from capsule_zoo.contracts import InputShape
-from capsule_zoo.errors import InputError, notice
 from capsule_zoo.estimator.inputs import ImageLayout, as_pixels
-from capsule_zoo.files import StrPath
 from capsule_zoo.images import ImageData, ImageSet
-from capsule_zoo.options import settings_from
-from capsule_zoo.parts import SLOTS
-from capsule_zoo.progress import silent
+from capsule_zoo.models.assembly import Blueprint
+from capsule_zoo.models.parts import SLOTS
+from capsule_zoo.registry.components import Spec
+from capsule_zoo.registry.config import (
+    Sections,
+    config_document,
+    merge,
+    model_sections,
+    sections_from,
+)
+from capsule_zoo.registry.options import settings_from
 from capsule_zoo.runs.flags import sections_from_flags
-from capsule_zoo.runs.image_task import ImageTask, score_images
 from capsule_zoo.runs.mapping import network_tiles
-from capsule_zoo.runs.plan import DEFAULT_MODELS, planned
-from capsule_zoo.runs.scene_task import SceneTask
-from capsule_zoo.runs.sources import DataSettings
-from capsule_zoo.runs.task import Task
 from capsule_zoo.scenes.opening import open_scene
 from capsule_zoo.scenes.scene import Scene
+from capsule_zoo.sources.opening import DataSettings
 from capsule_zoo.training.devices import choose_device
 from capsule_zoo.training.loop import Trainer
 from capsule_zoo.training.seeding import own_randomness
 from capsule_zoo.training.world import World
+from capsule_zoo.workflows.plan import DEFAULT_MODELS, planned
+from capsule_zoo.workflows.tasks.images import ImageTask, score_images
+from capsule_zoo.workflows.tasks.interface import Task
+from capsule_zoo.workflows.tasks.scenes import SceneTask
 
 _DATA_OPTIONS = ("cube_key", "axes", "drop_bands", "validation")
 

@@ -9,9 +9,9 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch.nn import functional as F
 
+from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo.contracts import InputShape
-from capsule_zoo.errors import InputError, notice
-from capsule_zoo.scenes.outliers import WILD_SPANS
+from capsule_zoo.scenes.features.outliers import WILD_SPANS
 
 _MOST_COLOURS = 4
 _SMALLEST_FLAT_IMAGE = 5

@@ -8,12 +8,12 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.spatial import KDTree
 from sklearn.model_selection import BaseCrossValidator, GroupKFold
 
-from capsule_zoo.components import resolve
-from capsule_zoo.errors import InputError
+from capsule_zoo._base.errors import InputError
 from capsule_zoo.estimator.inputs import as_pixels
-from capsule_zoo.options import settings_from
-from capsule_zoo.runs.plan import DEFAULT_MODELS
-from capsule_zoo.scenes.preprocessing import Preprocessor, PreprocessSettings
+from capsule_zoo.registry.components import resolve
+from capsule_zoo.registry.options import settings_from
+from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
+from capsule_zoo.workflows.plan import DEFAULT_MODELS
 
 
 def _default_reach() -> int:

@@ -9,7 +9,7 @@ from scipy import ndimage
 from capsule_zoo.evaluation.baselines import nearest_labels, svm_baselines
 from capsule_zoo.evaluation.metrics import score
 from capsule_zoo.scenes.scene import Scene
-from capsule_zoo.scenes.splits import Split, parse_split
+from capsule_zoo.scenes.splits.split import Split, parse_split
 
 # Above this share of test pixels inside training patches, the result is about known places.
 MOSTLY = 0.5

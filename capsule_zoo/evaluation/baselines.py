@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage, sparse
 
-from capsule_zoo.errors import notice
+from capsule_zoo._base.errors import notice
 from capsule_zoo.evaluation.metrics import Score, score
-from capsule_zoo.scenes.outliers import Fences, fit_fences
+from capsule_zoo.scenes.features.outliers import Fences, fit_fences
+from capsule_zoo.scenes.features.spectra import draw_sample
 from capsule_zoo.scenes.scene import Scene
-from capsule_zoo.scenes.spectra import draw_sample
-from capsule_zoo.scenes.splits_random import Mask, draw_share
+from capsule_zoo.scenes.splits.stratified import Mask, draw_share
 from capsule_zoo.scenes.windows import bounding_block, read_around
 
 SVM_PENALTY = 100

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from capsule_zoo.evaluation.paired import CONFIDENCE
-from capsule_zoo.evaluation.variants import as_text
+from capsule_zoo.workflows.compare.variants import as_text
 
 Summary = Mapping[str, Any]
 

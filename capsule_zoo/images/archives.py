@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from capsule_zoo.errors import InputError, notice
+from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo.images.arrays import as_images, with_channels
 from capsule_zoo.images.labelling import Part, labelled, numbers_if_possible, unlabelled
 from capsule_zoo.images.sets import ImageData

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from capsule_zoo.errors import InputError, notice
+from capsule_zoo._base.errors import InputError, notice
 
 _MOST_CHANNELS = 4
 # Arithmetic such as resizing leaves values this far outside [0, 1].

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from capsule_zoo.errors import InputError, notice
+from capsule_zoo._base.errors import InputError, notice
+from capsule_zoo._base.memory import require_memory
 from capsule_zoo.images.archives import arranged
 from capsule_zoo.images.arrays import as_images, with_channels
 from capsule_zoo.images.labelling import Part, labelled, numbers_if_possible, unlabelled
 from capsule_zoo.images.sets import ImageData
-from capsule_zoo.memory import require_memory
 
 # A lone TIFF is a scene, but in a folder it is a picture like any other.
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".pgm", ".ppm", ".pbm")

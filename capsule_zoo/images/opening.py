@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from capsule_zoo.errors import InputError
-from capsule_zoo.files import StrPath, user_path
+from capsule_zoo._base.errors import InputError
+from capsule_zoo._base.files import StrPath, user_path
 from capsule_zoo.images.archives import holds_images, read_archive
 from capsule_zoo.images.folders import PICTURE_SUFFIXES, files_in, is_picture, read_pictures
 from capsule_zoo.images.sets import ImageData
-from capsule_zoo.scenes.band_files import holds_bands
+from capsule_zoo.scenes.io.band_files import holds_bands
 
 
 def is_image_source(path: StrPath) -> bool:

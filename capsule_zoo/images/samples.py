@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from capsule_zoo.errors import InputError
+from capsule_zoo._base.errors import InputError
 from capsule_zoo.images.augmentation import ImageAugmentSettings, augmented
 from capsule_zoo.images.sets import ImageSet
 from capsule_zoo.training.batches import Batch

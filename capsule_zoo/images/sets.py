@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from capsule_zoo._base.errors import InputError
 from capsule_zoo.contracts import InputShape
-from capsule_zoo.errors import InputError
 from capsule_zoo.training.batches import Batch
 
 Redraw = Callable[[Tensor, Tensor], Callable[[Tensor], Batch]]

@@ -3,15 +3,15 @@
 import numpy as np
 import torch
 
-from capsule_zoo.assembly import DEFAULT_MODEL, Blueprint
-from capsule_zoo.config import Sections
+from capsule_zoo._base.errors import notice
+from capsule_zoo._base.files import StrPath, user_path
+from capsule_zoo._base.memory import TRAINING_BYTES, measure_sample_bytes, total_memory
 from capsule_zoo.contracts import InputShape
-from capsule_zoo.errors import notice
-from capsule_zoo.files import StrPath, user_path
 from capsule_zoo.images.folders import survey_pictures
 from capsule_zoo.images.opening import is_image_source
-from capsule_zoo.memory import TRAINING_BYTES, measure_sample_bytes, total_memory
-from capsule_zoo.summary import count_parameters
+from capsule_zoo.models.assembly import DEFAULT_MODEL, Blueprint
+from capsule_zoo.models.summary import count_parameters
+from capsule_zoo.registry.config import Sections
 
 _LONGER_SIDES = (224, 160, 128, 96, 64, 48, 32)
 # A capsule model's time grows with its memory, so a fixed budget also keeps a default run short.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from capsule_zoo.errors import InputError, choices, notice
+from capsule_zoo._base.errors import InputError, choices, notice
 from capsule_zoo.kernels import native, triton_sweep, tuning
 from capsule_zoo.kernels.operators import is_ordinary
 

@@ -11,7 +11,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from capsule_zoo.errors import InputError, choices
+from capsule_zoo._base.errors import InputError, choices
 from capsule_zoo.kernels import buffers
 from capsule_zoo.kernels.normalisers import NORMALISERS
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from capsule_zoo.errors import InputError, choices
+from capsule_zoo._base.errors import InputError, choices
 
 # The C and Triton kernels know a normaliser by its position here.
 NORMALISERS = ("softmax", "leaky", "sigmoid", "max-min")

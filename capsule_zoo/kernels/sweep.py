@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from capsule_zoo.errors import InputError
+from capsule_zoo._base.errors import InputError
 from capsule_zoo.kernels.normalisers import check_normaliser, initial_coupling
 from capsule_zoo.kernels.operators import DirectOperators, is_ordinary
 from capsule_zoo.kernels.torch_sweep import TorchSweep

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from capsule_zoo.errors import InputError
+from capsule_zoo._base.errors import InputError
 from capsule_zoo.kernels.normalisers import NORMALISERS
 
 _TENSOR_CORE_SIDE = 16  # the least size of a matrix product's every axis

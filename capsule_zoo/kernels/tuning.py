@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from capsule_zoo.errors import notice
+from capsule_zoo._base.errors import notice
 from capsule_zoo.kernels import trial
 from capsule_zoo.kernels.sweep import kernel_dtype
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from capsule_zoo._base.errors import InputError
 from capsule_zoo.contracts import Capsules
-from capsule_zoo.errors import InputError
 from capsule_zoo.functional import length
 from capsule_zoo.layers.routed import RoutedLayer, as_capsules
 

@@ -4,11 +4,11 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from capsule_zoo.components import Spec
+from capsule_zoo._base.errors import InputError, TooSmallError
 from capsule_zoo.contracts import Capsules, RoutingShape
-from capsule_zoo.errors import InputError, TooSmallError
 from capsule_zoo.layers.routed import RoutedLayer, as_capsules, compete_locally
 from capsule_zoo.layers.windows import Windows
+from capsule_zoo.registry.components import Spec
 
 # Votes stored at once in inference on a CPU. Within the cache, routing is several times faster.
 _VOTES_AT_ONCE = 1 << 20

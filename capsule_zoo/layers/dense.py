@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from capsule_zoo.components import Spec
+from capsule_zoo._base.errors import InputError
 from capsule_zoo.contracts import Capsules, RoutingShape
-from capsule_zoo.errors import InputError
 from capsule_zoo.layers.routed import RoutedLayer, as_capsules, compete_locally
+from capsule_zoo.registry.components import Spec
 
 
 class DenseCapsules(RoutedLayer):

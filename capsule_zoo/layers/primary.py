@@ -6,11 +6,11 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from capsule_zoo.components import Spec, resolve
+from capsule_zoo._base.errors import InputError, TooSmallError
 from capsule_zoo.contracts import Capsules
 from capsule_zoo.convolution import FastConv2d
-from capsule_zoo.errors import InputError, TooSmallError
 from capsule_zoo.functional import length
+from capsule_zoo.registry.components import Spec, resolve
 
 
 class PrimaryCapsules(nn.Module):

@@ -10,11 +10,11 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from capsule_zoo.components import Component, Spec, as_section, resolve
+from capsule_zoo._base.errors import InputError, choices
 from capsule_zoo.contracts import Capsules, Compete, Routed, Routing, RoutingShape
-from capsule_zoo.errors import InputError, choices
 from capsule_zoo.functional import length, normalise
 from capsule_zoo.kernels import BACKENDS, Sweep, choose_backend
+from capsule_zoo.registry.components import Component, Spec, as_section, resolve
 
 
 @dataclass

@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor, nn
 
-from capsule_zoo.components import Component, Spec, resolve
+from capsule_zoo._base.errors import InputError, TooSmallError
 from capsule_zoo.contracts import InputShape, Squash
-from capsule_zoo.errors import InputError, TooSmallError
 from capsule_zoo.layers.conv import ConvCapsules
 from capsule_zoo.layers.dense import DenseCapsules
 from capsule_zoo.layers.primary import PrimaryCapsules
 from capsule_zoo.layers.routed import RoutedLayer
-from capsule_zoo.options import settings_from
+from capsule_zoo.registry.components import Component, Spec, resolve
+from capsule_zoo.registry.options import settings_from
 
 if TYPE_CHECKING:
-    from capsule_zoo.parts import Parts
+    from capsule_zoo.models.parts import Parts
 
 # Above a length of one half, the standard squash damps changes of scale and does not square them.
 _HIDDEN_LENGTH = 0.65

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from capsule_zoo.errors import InputError
+from capsule_zoo._base.errors import InputError
 from capsule_zoo.scenes.georeference import apply_transform, could_be_degrees, parse_crs, reproject
 from capsule_zoo.scenes.scene import Scene
 

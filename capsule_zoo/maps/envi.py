@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from capsule_zoo.errors import InputError
-from capsule_zoo.files import Output, begins_with
+from capsule_zoo._base.errors import InputError
+from capsule_zoo._base.files import Output, begins_with
 from capsule_zoo.maps.colours import palette
 from capsule_zoo.maps.crs import map_crs, utm_zone
 from capsule_zoo.maps.raster import Raster

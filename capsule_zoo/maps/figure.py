@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from capsule_zoo.files import WRITER, StrPath, atomic_path
+from capsule_zoo._base.files import WRITER, StrPath, atomic_path
 from capsule_zoo.maps.colours import palette
 
 _DPI = 130

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import numpy as np
 from numpy.typing import NDArray
 
-from capsule_zoo.files import WRITER, Output, begins_with, write_text
+from capsule_zoo._base.files import WRITER, Output, begins_with, write_text
 from capsule_zoo.maps.colours import palette
 from capsule_zoo.maps.crs import map_crs
 from capsule_zoo.maps.raster import Raster, Tiles

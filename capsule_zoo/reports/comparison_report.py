@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
+from capsule_zoo._base.files import StrPath
 from capsule_zoo.evaluation.tables import tables
-from capsule_zoo.files import StrPath
 from capsule_zoo.reports.charts import Axis
 from capsule_zoo.reports.page import write_page
 from capsule_zoo.reports.privacy import hide_folders

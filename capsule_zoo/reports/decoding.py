@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from torch import Tensor
 
-from capsule_zoo.network import CapsuleNetwork
+from capsule_zoo.models.network import CapsuleNetwork
 from capsule_zoo.reports.bands import BandAxis
 from capsule_zoo.reports.charts import BLUE
 from capsule_zoo.reports.figures import new_figure, show

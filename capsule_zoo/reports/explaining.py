@@ -6,9 +6,9 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from capsule_zoo.errors import InputError, choices
-from capsule_zoo.files import WRITER, Output, StrPath, atomic_path, claim_outputs, user_path
-from capsule_zoo.progress import Progress, silent
+from capsule_zoo._base.errors import InputError, choices
+from capsule_zoo._base.files import WRITER, Output, StrPath, atomic_path, claim_outputs, user_path
+from capsule_zoo._base.progress import Progress, silent
 from capsule_zoo.reports.couplings import draw_couplings
 from capsule_zoo.reports.decoding import draw_perturbations, draw_reconstructions
 from capsule_zoo.reports.importance import draw_band_importance

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 import capsule_zoo
-from capsule_zoo.files import StrPath, write_text
+from capsule_zoo._base.files import StrPath, write_text
 
 
 def write_page(path: StrPath, template: str, **values: Any) -> None:

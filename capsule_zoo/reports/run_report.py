@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import yaml
 
+from capsule_zoo._base.files import StrPath
+from capsule_zoo._base.yamlfiles import plain
 from capsule_zoo.evaluation.tables import BASELINE_TITLES
-from capsule_zoo.files import StrPath
 from capsule_zoo.reports import trust
 from capsule_zoo.reports.charts import BLUE, ORANGE, Line, line_chart
 from capsule_zoo.reports.image_exhibits import image_exhibits
@@ -16,7 +17,6 @@ from capsule_zoo.reports.page import inline_picture, write_page
 from capsule_zoo.reports.privacy import hide_folders
 from capsule_zoo.reports.scene_exhibits import scene_exhibits
 from capsule_zoo.runs.saved import Classifier
-from capsule_zoo.yamlfiles import plain
 
 _LARGEST_TABLE = 30
 _CONFUSIONS = 5

@@ -13,7 +13,7 @@ from capsule_zoo.reports.bands import BandAxis, stretched
 from capsule_zoo.reports.charts import Line, line_chart
 from capsule_zoo.reports.page import inline_picture
 from capsule_zoo.scenes.scene import Scene
-from capsule_zoo.scenes.splits import Split
+from capsule_zoo.scenes.splits.split import Split
 
 LONGEST_SIDE = 640
 SPECTRA_PER_CLASS = 500

@@ -11,17 +11,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from capsule_zoo.errors import InputError
+from capsule_zoo._base.errors import InputError
+from capsule_zoo._base.files import StrPath
 from capsule_zoo.evaluation.metrics import class_name
-from capsule_zoo.files import StrPath
 from capsule_zoo.images import ImageData
 from capsule_zoo.images.samples import unit_range
 from capsule_zoo.maps.figure import legible
 from capsule_zoo.runs.mapping import as_trained
 from capsule_zoo.runs.reopening import held_out_images, own_split, reopen, was_trained_on
 from capsule_zoo.runs.saved import Classifier, load
+from capsule_zoo.scenes.features.spectra import draw_sample
 from capsule_zoo.scenes.scene import Scene
-from capsule_zoo.scenes.spectra import draw_sample
 from capsule_zoo.scenes.windows import read_around, read_values
 
 MOST_SHOWN = 10

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from capsule_zoo.errors import InputError, notice
+from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo.runs import folder as files
-from capsule_zoo.runs.fingerprints import is_same_data
 from capsule_zoo.runs.saved import Classifier
-from capsule_zoo.tensorfiles import prefixed, read_tensors, under, write_tensors
+from capsule_zoo.runs.tensorfiles import prefixed, read_tensors, under, write_tensors
+from capsule_zoo.sources.fingerprints import is_same_data
 from capsule_zoo.training.loop import State
 from capsule_zoo.training.world import World
 

@@ -6,7 +6,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import fields
 from typing import Any
 
-from capsule_zoo.config import (
+from capsule_zoo._base.errors import InputError, choices
+from capsule_zoo.registry import entry_for_class
+from capsule_zoo.registry.config import (
     COMPONENT_SECTIONS,
     MODEL_SECTIONS,
     SECTIONS,
@@ -15,9 +17,7 @@ from capsule_zoo.config import (
     read_config,
     sections_from,
 )
-from capsule_zoo.errors import InputError, choices
-from capsule_zoo.registry import entry_for_class
-from capsule_zoo.runs.sources import DataSettings
+from capsule_zoo.sources.opening import DataSettings
 from capsule_zoo.training.settings import TrainSettings
 
 _DATA = {f.name: f"data.{f.name}" for f in fields(DataSettings)}

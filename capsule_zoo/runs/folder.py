@@ -11,8 +11,8 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
-from capsule_zoo.errors import InputError
-from capsule_zoo.files import (
+from capsule_zoo._base.errors import InputError
+from capsule_zoo._base.files import (
     WRITER,
     Claim,
     Output,

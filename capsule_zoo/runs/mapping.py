@@ -9,17 +9,17 @@ import torch
 from numpy.typing import NDArray
 from torch import distributed as dist
 
-from capsule_zoo.errors import InputError, notice
-from capsule_zoo.progress import Progress
-from capsule_zoo.refiner import Refiner
-from capsule_zoo.runs.fingerprints import is_same_cube
+from capsule_zoo._base.errors import InputError, notice
+from capsule_zoo._base.progress import Progress
+from capsule_zoo.maps.refiner import Refiner
 from capsule_zoo.runs.saved import Classifier
 from capsule_zoo.runs.screening import screen_scene
 from capsule_zoo.scenes.inference import Tile, count_tiles, score_tiles
-from capsule_zoo.scenes.resampling import match_bands
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.scratch import scratch_scores, unload
+from capsule_zoo.scenes.transfer.resampling import match_bands
 from capsule_zoo.scenes.windows import blocks
+from capsule_zoo.sources.fingerprints import is_same_cube
 from capsule_zoo.training.world import World
 
 _REFINED_TILE = 512

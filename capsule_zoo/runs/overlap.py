@@ -8,8 +8,14 @@ from numpy.typing import NDArray
 
 from capsule_zoo.images import ImageSet
 from capsule_zoo.runs.saved import Classifier
-from capsule_zoo.scenes.recognition import Mask, find_by_grain, find_by_ground, read_grain, thin_out
 from capsule_zoo.scenes.scene import Scene
+from capsule_zoo.scenes.transfer.recognition import (
+    Mask,
+    find_by_grain,
+    find_by_ground,
+    read_grain,
+    thin_out,
+)
 
 
 def sign_pixels(classifier: Classifier, scene: Scene) -> NDArray[np.int8]:

@@ -8,25 +8,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from capsule_zoo.config import Sections, merge, same_source
-from capsule_zoo.errors import InputError
-from capsule_zoo.files import StrPath
+from capsule_zoo._base.errors import InputError
+from capsule_zoo._base.files import StrPath
 from capsule_zoo.images import ImageData, ImageSet
-from capsule_zoo.options import settings_from
+from capsule_zoo.registry.config import Sections, merge, same_source
+from capsule_zoo.registry.options import settings_from
 from capsule_zoo.runs import folder as files
-from capsule_zoo.runs.fingerprints import (
+from capsule_zoo.runs.flags import sections_from_flags
+from capsule_zoo.runs.overlap import sign_images, sign_pixels
+from capsule_zoo.runs.saved import Classifier, model_file
+from capsule_zoo.scenes.scene import Scene
+from capsule_zoo.scenes.splits.split import Split, load_split, make_split, split_indices
+from capsule_zoo.sources.fingerprints import (
     fingerprint,
     images_fingerprint,
     is_same_cube,
     is_same_data,
 )
-from capsule_zoo.runs.flags import sections_from_flags
-from capsule_zoo.runs.image_task import require_fitting_images
-from capsule_zoo.runs.overlap import sign_images, sign_pixels
-from capsule_zoo.runs.saved import Classifier, model_file
-from capsule_zoo.runs.sources import DataSettings, open_data
-from capsule_zoo.scenes.scene import Scene
-from capsule_zoo.scenes.splits import Split, load_split, make_split, split_indices
+from capsule_zoo.sources.opening import DataSettings, open_data
+from capsule_zoo.workflows.tasks.images import require_fitting_images
 
 
 def reopen(

@@ -11,16 +11,16 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from capsule_zoo.assembly import Blueprint
-from capsule_zoo.config import MODEL_SECTIONS, saved_sections
+from capsule_zoo._base.errors import InputError
+from capsule_zoo._base.files import StrPath, user_path
 from capsule_zoo.contracts import InputShape, Output
-from capsule_zoo.errors import InputError
-from capsule_zoo.files import StrPath, user_path
-from capsule_zoo.model import Model, require_input_shape
-from capsule_zoo.options import settings_from
+from capsule_zoo.models.assembly import Blueprint
+from capsule_zoo.models.model import Model, require_input_shape
+from capsule_zoo.registry.config import MODEL_SECTIONS, saved_sections
+from capsule_zoo.registry.options import settings_from
 from capsule_zoo.runs.folder import MODEL
-from capsule_zoo.scenes.preprocessing import Preprocessor, PreprocessSettings
-from capsule_zoo.tensorfiles import prefixed, read_tensors, under, write_tensors
+from capsule_zoo.runs.tensorfiles import prefixed, read_tensors, under, write_tensors
+from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
 from capsule_zoo.training.devices import choose_device
 from capsule_zoo.training.seeding import own_randomness
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from capsule_zoo.errors import InputError, notice
+from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo.runs.saved import Classifier
-from capsule_zoo.scenes.familiarity import Familiar
-from capsule_zoo.scenes.resampling import estimation_error, scale_bands
+from capsule_zoo.scenes.features.spectra import sample_scene
 from capsule_zoo.scenes.scene import Scene
-from capsule_zoo.scenes.spectra import sample_scene
+from capsule_zoo.scenes.transfer.familiarity import Familiar
+from capsule_zoo.scenes.transfer.resampling import estimation_error, scale_bands
 
 # The share of the leading components' variance that estimated bands may get wrong.
 MOST_BAND_ERROR = 0.05

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from capsule_zoo.errors import InputError
+from capsule_zoo._base.errors import InputError
 from capsule_zoo.scenes.scene import Scene, Transform
 
 LONGITUDE_LATITUDE = "EPSG:4326"

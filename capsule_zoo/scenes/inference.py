@@ -10,11 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from capsule_zoo.errors import InputError
-from capsule_zoo.model import Model
-from capsule_zoo.scenes.preprocessing import Preprocessor
+from capsule_zoo._base.errors import InputError
+from capsule_zoo.models.model import Model
+from capsule_zoo.scenes.features.preprocessing import Preprocessor
+from capsule_zoo.scenes.features.smoothing import crop
 from capsule_zoo.scenes.scene import Scene
-from capsule_zoo.scenes.smoothing import crop
 from capsule_zoo.scenes.windows import Block, as_values, blocks, read_each
 
 LARGEST_SIDE = 192

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from capsule_zoo.errors import InputError
-from capsule_zoo.files import StrPath, user_path
+from capsule_zoo._base.errors import InputError
+from capsule_zoo._base.files import StrPath, user_path
 from capsule_zoo.scenes.bands import band_ranges
-from capsule_zoo.scenes.label_classes import LabelMap
-from capsule_zoo.scenes.label_rasters import looks_like_classes, raster_labels
-from capsule_zoo.scenes.labels import LabelSource
+from capsule_zoo.scenes.io.read_options import ReadOptions
+from capsule_zoo.scenes.io.reader import Variable
+from capsule_zoo.scenes.io.variables import NoCubeError
+from capsule_zoo.scenes.labels.classes import LabelMap
+from capsule_zoo.scenes.labels.finding import LabelSource
+from capsule_zoo.scenes.labels.rasters import looks_like_classes, raster_labels
 from capsule_zoo.scenes.opening import Opened, open_and_explain
-from capsule_zoo.scenes.read_options import ReadOptions
-from capsule_zoo.scenes.reader import Variable
-from capsule_zoo.scenes.variables import NoCubeError
 
 _STRIP_BYTES = 16 << 20
 

@@ -8,19 +8,19 @@ from pathlib import Path
 
 import numpy as np
 
-from capsule_zoo.errors import InputError, notice
-from capsule_zoo.files import StrPath, user_path
+from capsule_zoo._base.errors import InputError, notice
+from capsule_zoo._base.files import StrPath, user_path
 from capsule_zoo.registry import canonical, list_components, load_component
-from capsule_zoo.scenes.axes import USUAL, Order, oriented, settle_axes, stored_like
-from capsule_zoo.scenes.band_files import is_pattern, read_band_files
 from capsule_zoo.scenes.bands import drop_bands
-from capsule_zoo.scenes.fill import survey
-from capsule_zoo.scenes.label_classes import LabelMap
-from capsule_zoo.scenes.labels import LabelSource, find_siblings
-from capsule_zoo.scenes.read_options import ReadOptions
-from capsule_zoo.scenes.reader import Variable
+from capsule_zoo.scenes.io.axes import USUAL, Order, oriented, settle_axes, stored_like
+from capsule_zoo.scenes.io.band_files import is_pattern, read_band_files
+from capsule_zoo.scenes.io.fill import survey
+from capsule_zoo.scenes.io.read_options import ReadOptions
+from capsule_zoo.scenes.io.reader import Variable
+from capsule_zoo.scenes.io.variables import choose_cube, read_variables
+from capsule_zoo.scenes.labels.classes import LabelMap
+from capsule_zoo.scenes.labels.finding import LabelSource, find_siblings
 from capsule_zoo.scenes.scene import Scene
-from capsule_zoo.scenes.variables import choose_cube, read_variables
 
 # Two label maps that agree on this share of their common pixels number their classes alike.
 _SAME_NUMBERING = 0.9

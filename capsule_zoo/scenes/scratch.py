@@ -7,7 +7,7 @@ import tempfile
 import numpy as np
 from numpy.typing import NDArray
 
-from capsule_zoo.errors import InputError
+from capsule_zoo._base.errors import InputError
 
 IN_MEMORY_BYTES = 64 << 20
 _RUN_BYTES = 4 << 20

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from capsule_zoo.components import Spec, resolve
-from capsule_zoo.errors import InputError, choices
-from capsule_zoo.files import StrPath, user_path
+from capsule_zoo._base.errors import InputError, choices
+from capsule_zoo._base.files import StrPath, user_path
 from capsule_zoo.registry import require_kind
+from capsule_zoo.registry.components import Spec, resolve
 from capsule_zoo.testing.results import CheckResult, Checks, ConformanceError, Finding
 
 

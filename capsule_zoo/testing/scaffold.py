@@ -5,8 +5,8 @@ from importlib import resources
 from pathlib import Path
 from string import Template
 
-from capsule_zoo.errors import InputError
-from capsule_zoo.files import Output, StrPath, claim_outputs, user_path, write_text
+from capsule_zoo._base.errors import InputError
+from capsule_zoo._base.files import Output, StrPath, claim_outputs, user_path, write_text
 from capsule_zoo.registry import canonical, entries, require_kind
 
 _NAME = re.compile(r"[a-z][a-z0-9]*(-[a-z0-9]+)*")

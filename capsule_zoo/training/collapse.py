@@ -2,7 +2,7 @@
 
 import torch
 
-from capsule_zoo.model import Model
+from capsule_zoo.models.model import Model
 from capsule_zoo.training.batches import Samples
 
 FAIR_TRIAL_STEPS = 20

@@ -2,7 +2,7 @@
 
 import torch
 
-from capsule_zoo.errors import InputError
+from capsule_zoo._base.errors import InputError
 
 
 def choose_device(name: str, *, processes: int = 1, local_rank: int = 0) -> torch.device:

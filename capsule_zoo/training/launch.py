@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import distributed as dist
 
-from capsule_zoo.errors import InputError, RunError, logger
+from capsule_zoo._base.errors import InputError, RunError, logger
 from capsule_zoo.registry import LOCAL
 from capsule_zoo.training.devices import choose_device
 from capsule_zoo.training.world import World
@@ -34,7 +34,7 @@ def joined(device: str, devices: int | None, job: Mapping[str, Any]) -> Iterator
         device: As ``--device``.
         devices: With more than 1, this process becomes the main one of that many. With None it
             joins the job that started it, if one did. With 1 it works alone.
-        job: What the further processes run; see ``capsule_zoo.runs.worker``.
+        job: What the further processes run; see ``capsule_zoo.workflows.worker``.
     """
     if devices is not None and devices < 1:
         raise InputError(f"--devices must be at least 1, but got {devices}.")
@@ -109,7 +109,13 @@ def _workers(size: int, job: Mapping[str, Any]) -> Iterator[str]:
     share = max(1, threads // size)
     with tempfile.TemporaryDirectory(prefix="capsule-zoo-") as meeting, ExitStack() as stack:
         Path(meeting, "job.json").write_text(json.dumps(job, default=os.fspath))
-        command = [sys.executable, "-P", "-m", "capsule_zoo.runs.worker", f"{meeting}/job.json"]
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "capsule_zoo.workflows.worker",
+            f"{meeting}/job.json",
+        ]
         log_path = Path(meeting, "log")
         log = stack.enter_context(log_path.open("ab"))
         shared = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "OMP_NUM_THREADS": share}

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from capsule_zoo.errors import RunError
-from capsule_zoo.model import Model
-from capsule_zoo.progress import Progress, silent
-from capsule_zoo.tensorfiles import prefixed, under
+from capsule_zoo._base.errors import RunError
+from capsule_zoo._base.progress import Progress, silent
+from capsule_zoo.models.model import Model
+from capsule_zoo.runs.tensorfiles import prefixed, under
 from capsule_zoo.training.batches import Samples
 from capsule_zoo.training.interrupts import Interrupted, deferred_signals
 from capsule_zoo.training.scoring import labels_of, score_samples

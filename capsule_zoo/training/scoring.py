@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from capsule_zoo.errors import RunError
-from capsule_zoo.model import Model
-from capsule_zoo.progress import Progress, silent
+from capsule_zoo._base.errors import RunError
+from capsule_zoo._base.progress import Progress, silent
+from capsule_zoo.models.model import Model
 from capsule_zoo.training.batches import Samples
 from capsule_zoo.training.world import World
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from capsule_zoo.errors import InputError
+from capsule_zoo._base.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from capsule_zoo.functional import reconstruction_error
-from capsule_zoo.model import Model
+from capsule_zoo.models.model import Model
 from capsule_zoo.training.batches import Batch
 from capsule_zoo.training.settings import TrainSettings
 from capsule_zoo.training.world import World

@@ -11,7 +11,7 @@ import typer
 from typer.core import TyperCommand
 
 import capsule_zoo
-from capsule_zoo.errors import InputError, RunError, logger
+from capsule_zoo._base.errors import InputError, RunError, logger
 from capsule_zoo.training.interrupts import stop_on_termination
 from capsule_zoo_cli import commands
 from capsule_zoo_cli.console import say, tell

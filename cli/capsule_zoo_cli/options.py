@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from capsule_zoo import registry
-from capsule_zoo.errors import InputError
+from capsule_zoo._base.errors import InputError
 
 _COMPONENTS = "Components"
 _TRAINING = "Training"
@@ -95,7 +95,7 @@ Force = Annotated[
 
 def call_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
     """Turn a command's parameters into those of the library's call of the same name."""
-    from capsule_zoo.config import parse_assignments
+    from capsule_zoo.registry.config import parse_assignments
 
     arguments = {k: v for k, v in given.items() if v is not None and k != "as_json"}
     if "assignments" in arguments:
@@ -109,7 +109,7 @@ def call_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def with_refiner_options(arguments: dict[str, Any]) -> dict[str, Any]:
     """Fold ``--set`` into ``refiner``: all else about a saved run is settled."""
-    from capsule_zoo.config import sections_from
+    from capsule_zoo.registry.config import sections_from
 
     sections = sections_from(arguments.pop("options", {}))
     if others := sorted(set(sections) - {"refiner"}):

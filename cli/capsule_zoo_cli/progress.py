@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from rich import progress as bars
 
-from capsule_zoo.progress import Progress
+from capsule_zoo._base.progress import Progress
 from capsule_zoo_cli.console import console, tell
 
 _SECONDS_PER_LINE = 30

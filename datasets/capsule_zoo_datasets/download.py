@@ -9,8 +9,8 @@ from typing import Any
 
 import pooch
 
-from capsule_zoo.errors import InputError, notice
-from capsule_zoo.files import require_writable, user_path
+from capsule_zoo._base.errors import InputError, notice
+from capsule_zoo._base.files import require_writable, user_path
 
 CACHE_VARIABLE = "CAPSULE_ZOO_CACHE"
 MIRROR_VARIABLE = "CAPSULE_ZOO_MIRROR"

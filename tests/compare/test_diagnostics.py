@@ -5,7 +5,7 @@ from scipy import stats
 from torch import nn
 
 import capsule_zoo as cz
-from capsule_zoo.evaluation.diagnostics import diagnose
+from capsule_zoo.workflows.compare.diagnostics import diagnose
 
 
 class Stack(nn.Module):

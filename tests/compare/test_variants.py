@@ -3,8 +3,8 @@ import shlex
 
 import pytest
 
-from capsule_zoo.errors import InputError
-from capsule_zoo.evaluation.variants import Request, Variant, parse_vary
+from capsule_zoo._base.errors import InputError
+from capsule_zoo.workflows.compare.variants import Request, Variant, parse_vary
 
 
 def request(*vary, **arguments):

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from capsule_zoo import registry
-from capsule_zoo.components import resolve
 from capsule_zoo.layers.routed import has_fast_path
-from capsule_zoo.options import options_of
+from capsule_zoo.registry.components import resolve
+from capsule_zoo.registry.options import options_of
 from support.components import built_in
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import capsule_zoo as cz
-from capsule_zoo.assembly import Blueprint
 from capsule_zoo.functional import reconstruction_error
+from capsule_zoo.models.assembly import Blueprint
 from capsule_zoo.registry import load_component
 from support.components import built_in
 

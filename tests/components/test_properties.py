@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load, save
 
 import capsule_zoo as cz
-from capsule_zoo.components import resolve
+from capsule_zoo.registry.components import resolve
 from capsule_zoo.training.batches import Batch
 from capsule_zoo.training.settings import TrainSettings
 from capsule_zoo.training.step import Stepper

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import capsule_zoo as cz
-from capsule_zoo.components import resolve
+from capsule_zoo.registry.components import resolve
 from support.components import built_in, randomised
 from support.loop_routings import norm, standardised, with_length
 

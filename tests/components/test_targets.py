@@ -5,8 +5,8 @@ import torch
 from torch.nn import functional as F
 
 import capsule_zoo as cz
-from capsule_zoo.components import resolve
 from capsule_zoo.functional import class_mask
+from capsule_zoo.registry.components import resolve
 
 
 def cost(loss, scores, targets):

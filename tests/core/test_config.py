@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from capsule_zoo import InputError
-from capsule_zoo.config import merge, parse_assignments, read_config, sections_from
-from capsule_zoo.options import convert_option, settings_from
+from capsule_zoo._base.yamlfiles import read_mapping, write_yaml
+from capsule_zoo.registry.config import merge, parse_assignments, read_config, sections_from
+from capsule_zoo.registry.options import convert_option, settings_from
 from capsule_zoo.runs.flags import command_words
 from capsule_zoo.training.settings import TrainSettings
-from capsule_zoo.yamlfiles import read_mapping, write_yaml
 
 CLEAN = "routing:\n  name: dynamic\ntrain:\n  learning_rate: 0.001\n  batch_size: 10\n"
 

@@ -11,7 +11,7 @@ import torch
 
 import capsule_zoo as cz
 from capsule_zoo import registry
-from capsule_zoo.runs.building import build
+from capsule_zoo.workflows.build import build
 
 PLUGIN = '''
 import capsule_zoo as cz

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 import capsule_zoo as cz
-from capsule_zoo.catalogue import option_rows
 from capsule_zoo.images import ImageAugmentSettings
-from capsule_zoo.runs.sources import DataSettings
-from capsule_zoo.scenes.augment import AugmentSettings
-from capsule_zoo.scenes.preprocessing import PreprocessSettings
+from capsule_zoo.scenes.features.augment import AugmentSettings
+from capsule_zoo.scenes.features.preprocessing import PreprocessSettings
+from capsule_zoo.sources.opening import DataSettings
 from capsule_zoo.training.settings import TrainSettings
+from capsule_zoo.workflows.catalogue import option_rows
 from capsule_zoo_cli.main import app
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -12,8 +12,8 @@ from sklearn.svm import SVC
 from capsule_zoo.evaluation import baselines
 from capsule_zoo.evaluation.audit import audit
 from capsule_zoo.scenes import open_scene
-from capsule_zoo.scenes.outliers import Fences
-from capsule_zoo.scenes.splits import make_split
+from capsule_zoo.scenes.features.outliers import Fences
+from capsule_zoo.scenes.splits.split import make_split
 from support.scenes import make_scene
 
 

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from sklearn.linear_model import LinearRegression
 
 import capsule_zoo as cz
-from capsule_zoo.errors import InputError
+from capsule_zoo._base.errors import InputError
 from capsule_zoo.scenes import open_scene
-from capsule_zoo.scenes.band_estimation import band_covariance
-from capsule_zoo.scenes.resampling import match_bands
+from capsule_zoo.scenes.transfer.band_estimation import band_covariance
+from capsule_zoo.scenes.transfer.resampling import match_bands
 from support.scenes import make_scene, write_scene
 
 TRAINED = make_scene(rows=6, cols=8)

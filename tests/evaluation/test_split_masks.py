@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy.io import savemat
 
-from capsule_zoo.errors import InputError
-from capsule_zoo.scenes.splits import load_split, make_split, save_split
+from capsule_zoo._base.errors import InputError
+from capsule_zoo.scenes.splits.split import load_split, make_split, save_split
 from support.scenes import make_scene, write_scene
 
 SCENE = make_scene()

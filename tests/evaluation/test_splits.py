@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from scipy import ndimage
 from scipy.spatial.distance import cdist
 
-from capsule_zoo.errors import InputError
+from capsule_zoo._base.errors import InputError
 from capsule_zoo.scenes import open_scene
 from capsule_zoo.scenes.scene import Scene
-from capsule_zoo.scenes.splits import make_split, parse_split, split_indices
+from capsule_zoo.scenes.splits.split import make_split, parse_split, split_indices
 from support.scenes import make_scene
 
 SEEDS = st.integers(0, 2**32 - 1)

@@ -13,7 +13,7 @@ from scipy import sparse
 
 import capsule_zoo as cz
 from capsule_zoo import registry
-from capsule_zoo.errors import InputError
+from capsule_zoo._base.errors import InputError
 from capsule_zoo.scenes import FileArray, Variable, open_scene
 from support import formats
 from support.formats import crop, write_hdf5, write_npy, write_tiff, write_v5, write_v73

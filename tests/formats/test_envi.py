@@ -3,7 +3,7 @@ import pytest
 import rasterio
 from numpy.testing import assert_allclose, assert_array_equal
 
-from capsule_zoo.errors import InputError
+from capsule_zoo._base.errors import InputError
 from support.formats import ENVI_TYPES, MAP_INFO, braces, write_envi
 
 

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from capsule_zoo.scenes import Scene, fill, open_scene
+from capsule_zoo.scenes import Scene, open_scene
+from capsule_zoo.scenes.io import fill
 from capsule_zoo.scenes.windows import as_values
 from support.formats import crop, indian_pines, write_tiff
 

@@ -9,7 +9,7 @@ import rasterio.shutil
 from numpy.testing import assert_allclose, assert_array_equal
 from rasterio.vrt import WarpedVRT
 
-from capsule_zoo.errors import InputError
+from capsule_zoo._base.errors import InputError
 from support.formats import UTM, braces, write_envi, write_tiff
 
 

@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 from rasterio import CRS, Affine, warp
 
-from capsule_zoo.errors import InputError
-from capsule_zoo.scenes import ReadOptions, limits, open_scene
+from capsule_zoo._base.errors import InputError
+from capsule_zoo.scenes import ReadOptions, open_scene
 from capsule_zoo.scenes.georeference import is_same_crs, parse_crs
-from capsule_zoo.scenes.splits import make_split
+from capsule_zoo.scenes.io import limits
+from capsule_zoo.scenes.splits.split import make_split
 from support.formats import UTM, on_map, write_tiff
 from support.scenes import make_scene
 

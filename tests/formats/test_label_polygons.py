@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 from rasterio import features, warp
 
-from capsule_zoo.errors import InputError
+from capsule_zoo._base.errors import InputError
 from capsule_zoo.scenes import ReadOptions, open_scene
 from support.formats import UTM, on_map
 from support.scenes import make_scene

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image
 
-from capsule_zoo.errors import InputError
+from capsule_zoo._base.errors import InputError
 from capsule_zoo.scenes import open_scene
 from support.formats import UTM, write_envi, write_hdf5, write_npy, write_tiff, write_v5
 

@@ -14,8 +14,8 @@ import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image
 
-from capsule_zoo.errors import InputError
-from capsule_zoo.scenes import limits
+from capsule_zoo._base.errors import InputError
+from capsule_zoo.scenes.io import limits
 from support import formats
 from support.formats import write_hdf5, write_npy, write_v5
 

@@ -9,9 +9,9 @@ import torch
 import capsule_zoo as cz
 from capsule_zoo.estimator.inputs import ImageLayout
 from capsule_zoo.evaluation.baselines import svm_baselines
-from capsule_zoo.scenes.band_estimation import band_covariance
-from capsule_zoo.scenes.preprocessing import Preprocessor, PreprocessSettings
-from capsule_zoo.scenes.spectra import draw_sample
+from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
+from capsule_zoo.scenes.features.spectra import draw_sample
+from capsule_zoo.scenes.transfer.band_estimation import band_covariance
 from capsule_zoo_plugins.refiner._edges import EdgeMetric
 from support.scenes import make_scene
 

@@ -6,11 +6,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from capsule_zoo.errors import InputError
-from capsule_zoo.scenes import patches as patches_module
-from capsule_zoo.scenes.augment import AugmentSettings
-from capsule_zoo.scenes.patches import ScenePatches
-from capsule_zoo.scenes.preprocessing import Preprocessor, PreprocessSettings
+from capsule_zoo._base.errors import InputError
+from capsule_zoo.scenes.features import patches as patches_module
+from capsule_zoo.scenes.features.augment import AugmentSettings
+from capsule_zoo.scenes.features.patches import ScenePatches
+from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
 from support.scenes import make_scene
 
 CLASS_IDS = (9, 1, 5, 2)

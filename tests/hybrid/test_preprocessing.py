@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.decomposition import PCA
 
-from capsule_zoo.errors import InputError
-from capsule_zoo.scenes import spectra
-from capsule_zoo.scenes.preprocessing import Preprocessor, PreprocessSettings
+from capsule_zoo._base.errors import InputError
+from capsule_zoo.scenes.features import spectra
+from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
+from capsule_zoo.scenes.features.smoothing import smooth
 from capsule_zoo.scenes.scene import Scene
-from capsule_zoo.scenes.smoothing import smooth
 from support.scenes import make_scene
 
 SMOOTHING = {"reduction": "mnf", "components": 6, "smoothing": (1, 2), "detail": 2}

@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 
 import capsule_zoo as cz
-from capsule_zoo.components import resolve
-from capsule_zoo.progress import silent
+from capsule_zoo._base.progress import silent
+from capsule_zoo.registry.components import resolve
 from capsule_zoo.runs.mapping import map_scene
-from capsule_zoo.scenes import Scene, inference, scratch, spectra, windows
-from capsule_zoo.scenes.augment import AugmentSettings
-from capsule_zoo.scenes.patches import ScenePatches
-from capsule_zoo.scenes.preprocessing import Preprocessor, PreprocessSettings
+from capsule_zoo.scenes import Scene, inference, scratch, windows
+from capsule_zoo.scenes.features import spectra
+from capsule_zoo.scenes.features.augment import AugmentSettings
+from capsule_zoo.scenes.features.patches import ScenePatches
+from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
 from capsule_zoo.training.world import World
 from capsule_zoo_plugins.refiner import _edges
 from support.inference import WatchedCube
@@ -47,7 +48,7 @@ def test_a_map_made_in_small_pieces_is_the_same(scene_run, monkeypatch, refiner)
     monkeypatch.setattr(inference, "LARGEST_SIDE", 24)
     monkeypatch.setattr(windows, "SWATH_BYTES", 1)
     monkeypatch.setattr(scratch, "IN_MEMORY_BYTES", 1)
-    monkeypatch.setattr("capsule_zoo.refiner._TILE_SIDE", 24)
+    monkeypatch.setattr("capsule_zoo.maps.refiner._TILE_SIDE", 24)
     cube = WatchedCube(scene.cube)
     pieces = map_scene(classifier, replace(scene, cube=cube), world, silent, refiner=refiner)
     assert max(cube.pixels_read()) <= (24 + classifier.input_shape[1]) ** 2 < 70 * 90 / 2

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import capsule_zoo as cz
 from capsule_zoo.runs.saved import Classifier
 from capsule_zoo.scenes import inference
-from capsule_zoo.scenes.preprocessing import Preprocessor, PreprocessSettings
+from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
 from support.inference import patch_by_patch
 from support.scenes import make_scene
 

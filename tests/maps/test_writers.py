@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from capsule_zoo.errors import InputError
+from capsule_zoo._base.errors import InputError
 from capsule_zoo.maps import check_map_path, confidence_writer, map_writer, palette
 from capsule_zoo.scenes import open_scene
 from capsule_zoo.scenes.georeference import crs_from_epsg

@@ -5,7 +5,7 @@ from torch.nn import functional as F
 
 import capsule_zoo as cz
 from capsule_zoo.images import Batch
-from capsule_zoo.summary import count_parameters, summarise
+from capsule_zoo.models.summary import count_parameters, summarise
 from capsule_zoo.training.settings import TrainSettings
 from capsule_zoo.training.step import Stepper
 from capsule_zoo.training.world import World

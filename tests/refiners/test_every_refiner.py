@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import capsule_zoo as cz
-from capsule_zoo.components import resolve
+from capsule_zoo.registry.components import resolve
 from capsule_zoo.scenes import scratch
 from support.refining import noisy_case
 

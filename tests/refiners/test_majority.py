@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-import capsule_zoo.refiner
+import capsule_zoo.maps.refiner
 from capsule_zoo.scenes import Scene
 from capsule_zoo_plugins.refiner.majority import MajorityRefiner
 from support.refining import Case
@@ -15,7 +15,7 @@ from support.refining import Case
     seed=st.integers(0, 99),
 )
 def test_it_counts_votes_across_tiles(monkeypatch, rows, cols, size, seed):
-    monkeypatch.setattr(capsule_zoo.refiner, "_TILE_SIDE", 4)
+    monkeypatch.setattr(capsule_zoo.maps.refiner, "_TILE_SIDE", 4)
     rng = np.random.default_rng(seed)
     scores, valid = rng.random((rows, cols, 4), np.float32), rng.random((rows, cols)) < 0.8
     pinned = np.where(rng.random((rows, cols)) < 0.2, rng.integers(4, size=(rows, cols)), -1)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import capsule_zoo.refiner
+import capsule_zoo.maps.refiner
 from capsule_zoo.scenes import Scene, open_scene
 from capsule_zoo_plugins.refiner._edges import EdgeMetric
 from capsule_zoo_plugins.refiner.random_walker import RandomWalkerRefiner
@@ -134,7 +134,7 @@ def test_tiles_leave_no_seam_even_where_no_edge_stops_the_walk(monkeypatch):
     case, _ = noisy_case(90, 100)
     refiner = RandomWalkerRefiner(radius=2.5, sharpness=0, trust=0)
     whole = case.refined(refiner)
-    monkeypatch.setattr(capsule_zoo.refiner, "_TILE_SIDE", 30)
+    monkeypatch.setattr(capsule_zoo.maps.refiner, "_TILE_SIDE", 30)
     assert 0 < np.abs(case.refined(refiner) - whole).max() < 5e-3
 
 

@@ -28,7 +28,7 @@ from capsule_zoo.reports.image_exhibits import image_exhibits
 from capsule_zoo.reports.run_report import write_run_report
 from capsule_zoo.reports.scene_exhibits import scene_exhibits, shown_pixels
 from capsule_zoo.scenes.scene import Scene
-from capsule_zoo.scenes.splits import Split
+from capsule_zoo.scenes.splits.split import Split
 from support.scenes import make_scene
 
 

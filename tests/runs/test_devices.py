@@ -3,13 +3,13 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import capsule_zoo as cz
-from capsule_zoo.assembly import Blueprint
-from capsule_zoo.runs.image_task import ImageTask
-from capsule_zoo.runs.scene_task import SceneTask
-from capsule_zoo.runs.sources import DataSettings, open_data
+from capsule_zoo.models.assembly import Blueprint
+from capsule_zoo.sources.opening import DataSettings, open_data
 from capsule_zoo.training.devices import choose_device
 from capsule_zoo.training.step import Stepper
 from capsule_zoo.training.world import World
+from capsule_zoo.workflows.tasks.images import ImageTask
+from capsule_zoo.workflows.tasks.scenes import SceneTask
 from support.runs import train_quickly
 from support.scenes import make_scene
 

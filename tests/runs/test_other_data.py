@@ -10,15 +10,15 @@ from rasterio.crs import CRS
 
 import capsule_zoo as cz
 from capsule_zoo.images import ImageSet
-from capsule_zoo.runs.fingerprints import (
+from capsule_zoo.runs.mapping import as_trained
+from capsule_zoo.scenes import Scene, open_scene
+from capsule_zoo.scenes.transfer.recognition import find_by_grain, read_grain
+from capsule_zoo.sources.fingerprints import (
     cube_fingerprint,
     images_fingerprint,
     is_same_cube,
     is_same_data,
 )
-from capsule_zoo.runs.mapping import as_trained
-from capsule_zoo.scenes import Scene, open_scene
-from capsule_zoo.scenes.recognition import find_by_grain, read_grain
 from support.runs import train_quickly
 from support.scenes import make_scene, write_scene
 

@@ -10,7 +10,7 @@ import torch
 from sklearn.metrics import balanced_accuracy_score, cohen_kappa_score
 
 import capsule_zoo as cz
-from capsule_zoo.yamlfiles import read_mapping
+from capsule_zoo._base.yamlfiles import read_mapping
 from support.runs import QUICK, as_flags, contents, train_quickly, weights
 from support.scenes import make_scene, write_scene
 

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import save_file
 
 import capsule_zoo as cz
-from capsule_zoo.config import FORMAT_VERSION
-from capsule_zoo.runs.building import build
+from capsule_zoo.registry.config import FORMAT_VERSION
+from capsule_zoo.workflows.build import build
 from support.scenes import make_scene, write_scene
 
 SCENE = {
@@ -52,7 +52,7 @@ if __name__ == "__main__":
     os.chdir(folder)
     write_scene("scene.h5", make_scene(12, 15, 8, (2, 7, 9)))
     # Relative paths let the sample be used wherever the checkout is.
-    with mock.patch("capsule_zoo.runs.sources._absolute", lambda path: path):
+    with mock.patch("capsule_zoo.sources.opening._absolute", lambda path: path):
         cz.train("scene.h5", options=SCENE, out="finished")
         with suppress(KeyboardInterrupt):
             cz.train("scene.h5", options=SCENE, out="unfinished", progress=stop_midway)

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import capsule_zoo as cz
-from capsule_zoo.config import FORMAT_VERSION
+from capsule_zoo.registry.config import FORMAT_VERSION
 
 
 @pytest.fixture(autouse=True, params=range(1, FORMAT_VERSION + 1))

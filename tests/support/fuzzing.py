@@ -20,7 +20,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from capsule_zoo.errors import InputError
+from capsule_zoo._base.errors import InputError
 from capsule_zoo.scenes import ReadOptions, convert_scene, inspect_scene
 
 MEMORY_BYTES = 2 << 30

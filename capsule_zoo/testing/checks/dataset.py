@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from capsule_zoo.components import Component
 from capsule_zoo.images import ImageData
+from capsule_zoo.registry.components import Component
 from capsule_zoo.scenes import Scene
 from capsule_zoo.testing.results import Checks, Limitation, NotApplicable, require
 

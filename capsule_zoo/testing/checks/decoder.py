@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from capsule_zoo.components import Component, resolve
-from capsule_zoo.errors import InputError
+from capsule_zoo._base.errors import InputError
+from capsule_zoo.registry.components import Component, resolve
 from capsule_zoo.testing.checks import modules
 from capsule_zoo.testing.checks.modules import Results, attempt, shaped
 from capsule_zoo.testing.results import Checks, Limitation

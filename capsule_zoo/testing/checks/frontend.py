@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from capsule_zoo.components import Component
 from capsule_zoo.contracts import InputShape
+from capsule_zoo.registry.components import Component
 from capsule_zoo.testing.checks import modules
 from capsule_zoo.testing.checks.modules import Results, attempt, require_same
 from capsule_zoo.testing.results import Checks, NotApplicable, require

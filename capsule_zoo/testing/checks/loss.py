@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from capsule_zoo.components import Component
 from capsule_zoo.contracts import Output
 from capsule_zoo.functional import length
+from capsule_zoo.registry.components import Component
 from capsule_zoo.testing.checks import modules
 from capsule_zoo.testing.checks.modules import (
     Results,

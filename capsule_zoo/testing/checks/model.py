@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from capsule_zoo.assembly import Blueprint
-from capsule_zoo.components import Component
+from capsule_zoo._base.errors import InputError
 from capsule_zoo.contracts import InputShape, Output
-from capsule_zoo.errors import InputError
 from capsule_zoo.layers.routed import RoutedLayer, as_capsules
-from capsule_zoo.model import Model
-from capsule_zoo.parts import choose_parts
+from capsule_zoo.models.assembly import Blueprint
+from capsule_zoo.models.model import Model
+from capsule_zoo.models.parts import choose_parts
+from capsule_zoo.registry.components import Component
 from capsule_zoo.testing.checks import modules
 from capsule_zoo.testing.checks.modules import (
     Results,

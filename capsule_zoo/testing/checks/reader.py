@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from capsule_zoo.components import Component
-from capsule_zoo.errors import InputError
+from capsule_zoo._base.errors import InputError
+from capsule_zoo.registry.components import Component
 from capsule_zoo.scenes import Reader, Variable
 from capsule_zoo.testing.checks.modules import attempt
 from capsule_zoo.testing.results import Checks, NotApplicable, require

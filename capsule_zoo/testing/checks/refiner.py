@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from capsule_zoo.components import Component
+from capsule_zoo.registry.components import Component
 from capsule_zoo.scenes import Scene
 from capsule_zoo.testing.checks.modules import attempt
 from capsule_zoo.testing.results import Checks, require

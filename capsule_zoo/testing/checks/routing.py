@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from capsule_zoo.components import Component, resolve
 from capsule_zoo.contracts import Capsules, Routed
 from capsule_zoo.functional import length
 from capsule_zoo.kernels.backends import obstacle
 from capsule_zoo.layers.conv import ConvCapsules
 from capsule_zoo.layers.dense import DenseCapsules
 from capsule_zoo.layers.routed import compete_locally, has_fast_path
+from capsule_zoo.registry.components import Component, resolve
 from capsule_zoo.testing.checks import modules
 from capsule_zoo.testing.checks.modules import Results, attempt, gradients, require_same, shaped
 from capsule_zoo.testing.results import Checks, Limitation, NotApplicable, require

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from capsule_zoo.components import Component
+from capsule_zoo.registry.components import Component
 from capsule_zoo.testing.checks import modules
 from capsule_zoo.testing.checks.modules import Results, attempt, require_same, shaped
 from capsule_zoo.testing.results import Checks, Limitation, NotApplicable, require

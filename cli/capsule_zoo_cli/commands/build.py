@@ -44,7 +44,7 @@ def command(
 ) -> None:
     """Assemble a model, run one batch, and show its layers, shapes and parameters."""
     arguments = o.call_arguments(locals())
-    from capsule_zoo.runs.building import build
+    from capsule_zoo.workflows.build import build
 
     summary = build(**arguments)
     if as_json:

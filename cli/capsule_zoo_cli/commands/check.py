@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from capsule_zoo.errors import InputError
+from capsule_zoo._base.errors import InputError
 from capsule_zoo.registry import KINDS, require_kind
 from capsule_zoo_cli.console import JsonFlag, print_json, say
 
@@ -38,7 +38,7 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Run the conformance checks on a component. Exits with 1 if any fails."""
-    from capsule_zoo.config import parse_assignments
+    from capsule_zoo.registry.config import parse_assignments
     from capsule_zoo.testing import ConformanceError, check_component
 
     kind = require_kind(kind)

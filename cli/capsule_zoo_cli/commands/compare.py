@@ -72,7 +72,7 @@ def command(
     arguments = o.call_arguments(locals())
     from capsule_zoo import compare
     from capsule_zoo.evaluation.tables import tables
-    from capsule_zoo.evaluation.variants import parse_vary
+    from capsule_zoo.workflows.compare.variants import parse_vary
 
     arguments["vary"] = parse_vary(vary or ())
     with showing_progress() as progress:

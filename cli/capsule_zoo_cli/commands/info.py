@@ -16,7 +16,7 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Show a component's formula, source, options and defaults."""
-    from capsule_zoo.catalogue import details
+    from capsule_zoo.workflows.catalogue import details
 
     found = details(kind, name)
     if as_json:

@@ -17,7 +17,7 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """List the installed components."""
-    from capsule_zoo.catalogue import listing
+    from capsule_zoo.workflows.catalogue import listing
 
     found = listing(kind)
     if as_json:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from capsule_zoo.errors import InputError, notice
+from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo.scenes import RawArray, Reader, Variable, require_memory
 from capsule_zoo_datasets.readers.envi_header import (
     Header,

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from capsule_zoo.errors import InputError
+from capsule_zoo._base.errors import InputError
 from capsule_zoo.scenes import to_nanometres
 from capsule_zoo.scenes.bands import parse_wavelengths
 from capsule_zoo_datasets.readers.entries import numbers

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from capsule_zoo.errors import notice
+from capsule_zoo._base.errors import notice
 from capsule_zoo_datasets.readers.entries import Entries, Entry, nearest, number, plain
 
 _ROWS, _COLS = "n?rows?|n?lines|h|height|nr", "n?cols?|columns|n?samples|w|width|nc"

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from capsule_zoo.errors import InputError, notice
+from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo.scenes import FileArray, Reader, Variable, require_memory
 from capsule_zoo.scenes.bands import parse_wavelengths
-from capsule_zoo.scenes.stacks import stack_bands
+from capsule_zoo.scenes.io.stacks import stack_bands
 from capsule_zoo_datasets.readers.entries import numbers
 from capsule_zoo_datasets.readers.envi_header import Header, find_header_beside
 from capsule_zoo_datasets.readers.gdal_files import SERVICE, open_raster, parse_xml, require_local

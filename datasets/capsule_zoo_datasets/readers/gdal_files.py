@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from capsule_zoo.errors import InputError
-from capsule_zoo.scenes.variables import file_head
+from capsule_zoo._base.errors import InputError
+from capsule_zoo.scenes.io.variables import file_head
 
 SERVICE = re.compile(rb"<(GDAL_WM|WCS_GDAL|GDALTileIndex|WM[ST]\w*Capabilities|TileMap)", re.I)
 # These drivers fetch, or open other files that cannot be listed beforehand.

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from capsule_zoo.errors import InputError, notice
+from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo.scenes import FileArray, Reader, Variable
 from capsule_zoo_datasets.readers.gdal import describe_image, find_grid
 from capsule_zoo_datasets.readers.gdal_files import open_raster, require_local

@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from capsule_zoo.errors import InputError, notice
+from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo.scenes import FileArray, require_memory
 from capsule_zoo_datasets.readers.entries import MAX_METADATA_VALUES, Entry, text, texts
 

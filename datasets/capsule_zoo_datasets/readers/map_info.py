@@ -4,7 +4,7 @@ import math
 import re
 from pathlib import Path
 
-from capsule_zoo.errors import InputError
+from capsule_zoo._base.errors import InputError
 from capsule_zoo.scenes import crs_from_epsg
 
 # For each datum, the EPSG codes of its longitude and latitude and of its northern UTM zone 0.

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from capsule_zoo.errors import InputError, notice
+from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo.scenes import Variable, crs_from_epsg, rearranged, to_nanometres
-from capsule_zoo.scenes.axes import has_columns_first
-from capsule_zoo.scenes.stacks import stack_bands
+from capsule_zoo.scenes.io.axes import has_columns_first
+from capsule_zoo.scenes.io.stacks import stack_bands
 from capsule_zoo_datasets.readers.entries import (
     Entries,
     Entry,

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from capsule_zoo.errors import InputError, notice
+from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo.scenes import RawArray, Reader, Variable, rearranged, require_memory
 from capsule_zoo_datasets.readers.entries import Entry
 from capsule_zoo_datasets.readers.named_arrays import variables_of

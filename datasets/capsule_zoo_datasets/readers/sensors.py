@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from capsule_zoo.errors import InputError
+from capsule_zoo._base.errors import InputError
 from capsule_zoo.scenes import FileArray, Variable, crs_from_epsg, to_nanometres
 from capsule_zoo_datasets.readers.entries import (
     Entries,

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capsule_zoo.scenes import Scene
-from capsule_zoo.scenes.spectra import Matrix, sample_scene, smoothest_axes
+from capsule_zoo.scenes.features.spectra import Matrix, sample_scene, smoothest_axes
 
 # Resampling repeats pixels, and a repeat says nothing of the noise. But if fewer than this share
 # of neighbours differ, the cube has no noise, and every difference is an edge.

@@ -1,0 +1,1 @@
+"""Errors, notices, progress, files and memory limits: what every layer uses."""

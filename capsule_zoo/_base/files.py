@@ -1,0 +1,268 @@
+"""Writing files, and the one rule for every output.
+
+An existing file is replaced only under ``force``, and then only if capsule-zoo wrote it as the
+same kind of output. A crash or a full disk never leaves half of a file.
+"""
+
+import json
+import os
+import re
+import secrets
+import tempfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from capsule_zoo._base.errors import InputError
+
+StrPath = str | os.PathLike[str]
+
+WRITER = "capsule-zoo"
+"""What an output names as its maker, where its format has room for that."""
+
+_PARTIAL = re.compile(r"\.partial-([0-9a-f]{8})(\.\w+)?")
+_HEAD_BYTES = 4096
+# Long enough to outwait a process that only tries the lock, to see whether it is abandoned.
+_LOCK_SECONDS = 0.3
+
+
+@dataclass(frozen=True)
+class Output:
+    """A file that a command will write or remove, and how to tell an earlier one of its kind."""
+
+    path: Path
+    recognise: Callable[[Path], bool]
+
+    def is_ours(self) -> bool:
+        """Whether the file there is such an output, or is empty and so has nothing to lose."""
+        if self.path.is_symlink() or not self.path.is_file():
+            return False
+        try:
+            return self.path.stat().st_size == 0 or self.recognise(self.path)
+        except Exception:  # Each format's library has errors of its own for a foreign file.
+            return False
+
+
+@dataclass
+class Claim:
+    """Outputs that this process holds, and the terms on which it may replace them."""
+
+    outputs: dict[Path, Output]
+    force: bool
+    inputs: list[Path]
+    refusal: str | None
+
+    def add_inputs(self, names: Iterable[StrPath]) -> None:
+        """Protect further inputs, which were known only once the data was opened."""
+        self.inputs += map(user_path, names)
+        self.check()
+
+    def check(self) -> None:
+        """Apply the rule to all that is not yet written, and first what no ``force`` cures."""
+        if self.refusal and not self.force and self._existing():
+            raise InputError(self.refusal)
+        for path in self._existing():
+            self._require_replaceable(path)
+        for path in self._existing():
+            self.check_file(path)
+
+    def check_file(self, path: Path) -> None:
+        """Apply the rule to one output, given by its absolute path."""
+        if path in self._existing():
+            self._require_replaceable(path)
+            if not self.force:
+                name = self.outputs[path].path
+                raise InputError(f"{name}: exists already. Choose another name, or add --force.")
+
+    def _existing(self) -> list[Path]:
+        return [path for path in self.outputs if os.path.lexists(path)]
+
+    def _require_replaceable(self, path: Path) -> None:
+        if path.exists() and any(file.exists() and path.samefile(file) for file in self.inputs):
+            cause = "writing it would destroy the input"
+        elif path.is_symlink():
+            cause = "is a link to another file"
+        elif not self.outputs[path].is_ours():
+            cause = f"exists, and {WRITER} did not write it as such an output"
+        elif is_read_only(path):
+            cause = "is read-only"
+        else:
+            return
+        raise InputError(
+            f"{self.outputs[path].path}: {cause}, so not even --force replaces it. Choose another "
+            "name, or move that file."
+        )
+
+
+_claims: list[Claim] = []
+
+
+@contextmanager
+def claim_outputs(
+    outputs: Sequence[Output],
+    *,
+    force: bool,
+    inputs: Iterable[StrPath] = (),
+    refusal: str | None = None,
+) -> Iterator[Claim]:
+    """Lock the outputs against other processes, and refuse those that may not be replaced.
+
+    Within the block, ``atomic_path`` applies the rule again just before each one appears.
+
+    Args:
+        outputs: Every file that the command may write or remove.
+        force: Whether earlier outputs may be replaced.
+        inputs: The files that the command reads.
+        refusal: What to say, if not the usual, when an output exists and ``force`` is off.
+    """
+    places = [_locate(output.path) for output in outputs]
+    for output, place in zip(outputs, places, strict=True):
+        if [str(other).casefold() for other in places].count(str(place).casefold()) > 1:
+            raise InputError(f"{output.path}: two outputs would share this file. Rename one.")
+    sources = [user_path(name) for name in inputs]
+    claim = Claim(dict(zip(places, outputs, strict=True)), force, sources, refusal)
+    with ExitStack() as stack:
+        for folder in dict.fromkeys(output.path.parent for output in outputs):
+            require_writable(folder)
+            stack.enter_context(_folder_while_needed(folder))
+            remove_partial_files(folder)
+        for output in outputs:
+            token = f"{zlib.crc32(os.fsencode(output.path.name.casefold())):08x}"
+            try:
+                stack.enter_context(_lock(output.path.parent, token, _LOCK_SECONDS))
+            except TimeoutError:
+                raise InputError(
+                    f"{output.path}: another process is writing this. Wait for it, or choose "
+                    "another name."
+                ) from None
+        claim.check()
+        _claims.append(claim)
+        stack.callback(_claims.remove, claim)
+        yield claim
+
+
+def begins_with(pattern: bytes) -> Callable[[Path], bool]:
+    """Return a test of whether a file's first bytes match a regular expression."""
+
+    def test(path: Path) -> bool:
+        with path.open("rb") as file:
+            return re.match(pattern, file.read(_HEAD_BYTES), re.DOTALL) is not None
+
+    return test
+
+
+def is_read_only(path: Path) -> bool:
+    """Whether a file is write-protected. The mode counts even for root."""
+    return not path.stat().st_mode & 0o222 or not os.access(path, os.W_OK)
+
+
+def user_path(path: StrPath) -> Path:
+    """Expand ``~``. Unlike ``Path.expanduser``, leave a name such as ``~cube.h5`` as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+@contextmanager
+def atomic_path(path: StrPath) -> Iterator[Path]:
+    """Yield a temporary path with the same suffix, and move it onto ``path`` on success.
+
+    On any failure the temporary file is removed and ``path`` stays as it was.
+    """
+    path, token = Path(path), secrets.token_hex(4)
+    temporary = path.with_name(f".partial-{token}{path.suffix}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _lock(path.parent, token, _LOCK_SECONDS):
+            yield temporary
+            with temporary.open("rb+") as written:
+                os.fsync(written.fileno())
+            place = _locate(path)
+            for claim in _claims:
+                claim.check_file(place)
+            temporary.replace(path)
+            for claim in _claims:
+                claim.outputs.pop(place, None)
+    except OSError as error:
+        raise _cannot_write(path, error) from error
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
+
+
+def write_text(path: StrPath, text: str) -> None:
+    """Write UTF-8 text atomically. Bytes of a file name that are no UTF-8 become escapes."""
+    with atomic_path(path) as temporary:
+        temporary.write_bytes(text.encode("utf-8", "backslashreplace"))
+
+
+def write_json(path: StrPath, document: object) -> None:
+    """Write strict JSON atomically. An undefined figure must be ``None``, not NaN."""
+    write_text(path, json.dumps(document, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def require_writable(folder: StrPath) -> None:
+    """Fail now, and create nothing, if files could not be written in ``folder`` later."""
+    folder = Path(folder)
+    try:
+        existing = next(p for p in (folder, *folder.absolute().parents) if p.exists())
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise _cannot_write(folder, error) from error
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Remove the temporary files in ``folder`` whose process was killed, and so holds no lock."""
+    for path in folder.glob(".partial-*"):
+        if match := _PARTIAL.fullmatch(path.name):
+            with suppress(OSError), _lock(folder, match[1], 0) as is_held:
+                if is_held and path.suffix != ".lock":
+                    path.unlink()
+
+
+def _locate(path: Path) -> Path:
+    return path.parent.resolve() / path.name
+
+
+@contextmanager
+def _lock(folder: Path, token: str, seconds: float) -> Iterator[bool]:
+    """Hold a lock file, or raise TimeoutError. Yields False on a file system without locks."""
+    from filelock import FileLock
+
+    path = folder / f".partial-{token}.lock"
+    lock = FileLock(path, timeout=seconds)
+    try:
+        lock.acquire()
+    except TimeoutError:
+        raise
+    except (NotImplementedError, OSError):
+        pass
+    try:
+        yield lock.is_locked
+    finally:
+        with suppress(OSError):
+            path.unlink()
+        lock.release()
+
+
+@contextmanager
+def _folder_while_needed(folder: Path) -> Iterator[None]:
+    """Create a folder, and remove it again if nothing comes to be written there."""
+    created = [parent for parent in (folder, *folder.parents) if not parent.exists()]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise _cannot_write(folder, error) from error
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            for parent in created:
+                parent.rmdir()
+
+
+def _cannot_write(path: Path, error: OSError) -> InputError:
+    return InputError(
+        f"{path}: cannot be written ({error.strerror or error}). "
+        "Free some space or choose a place that you may write to."
+    )

@@ -1,0 +1,1 @@
+"""Assembling parts into a network."""

@@ -1,0 +1,76 @@
+"""The contract of a model."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from capsule_zoo._base.errors import InputError
+from capsule_zoo.contracts import InputShape, Loss, Output
+from capsule_zoo.models.parts import Parts
+
+
+class Model(nn.Module):
+    """A classifier of ``(batch, channels, height, width)`` inputs, with its training recipe.
+
+    Attributes:
+        defaults: The component for each slot that the model has; ``loss`` is always one.
+        presets: Options that suit this model, by kind and component name. They apply whether the
+            component is the default or was swapped in.
+        default_input_shape: What ``create_model`` builds for when it is not told.
+        default_num_classes: Likewise.
+        for_scenes: Whether it is meant for patches of a scene, not images.
+        preprocessing: Its ``preprocess`` options when it trains on a scene, ``window`` included.
+        rate_factors: By parameter name, multiples of the learning rate for those that need one.
+    """
+
+    defaults: ClassVar[Mapping[str, str]] = {"loss": "cross-entropy"}
+    presets: ClassVar[Mapping[str, Mapping[str, Mapping[str, Any]]]] = {}
+    default_input_shape: ClassVar[InputShape] = (1, 28, 28)
+    default_num_classes: ClassVar[int] = 10
+    for_scenes: ClassVar[bool] = False
+    preprocessing: ClassVar[Mapping[str, Any]] = {}
+
+    def __init__(self, input_shape: InputShape, num_classes: int, parts: Parts) -> None:
+        super().__init__()
+        self.input_shape = input_shape
+        self.num_classes = num_classes
+        self.rate_factors: dict[str, float] = {}
+        self.loss: Loss = parts["loss"].build()
+
+    @classmethod
+    def recipe(cls, samples: int, classes: int) -> Mapping[str, Mapping[str, Any]]:
+        """Return training defaults for a training set of this size.
+
+        The keys are ``train``, ``image_augment`` and ``scene_augment``, each optional.
+        """
+        return {}
+
+    def forward(self, inputs: Tensor, labels: Tensor | None = None) -> Output:
+        """Classify a batch. ``labels`` only choose what a decoder rebuilds in training."""
+        raise NotImplementedError(f"{type(self).__name__} must define forward(inputs, labels).")
+
+    def check_inputs(self, inputs: Tensor) -> None:
+        """Refuse a batch whose samples are not shaped ``input_shape``."""
+        require_input_shape(inputs, self.input_shape)
+
+    @property
+    def can_scan(self) -> bool:
+        """Whether ``scan`` works."""
+        return False
+
+    def scan(self, features: Tensor) -> Tensor:
+        """Score every window of a ``(1, channels, height, width)`` tile, in evaluation mode.
+
+        Returns ``(rows, cols, classes)``: what ``forward`` gives for the window at each offset.
+        """
+        raise NotImplementedError(f"{type(self).__name__} classifies patch by patch only.")
+
+
+def require_input_shape(inputs: Tensor, shape: InputShape) -> None:
+    """Refuse a batch of another shape: a strided convolution would crop it silently."""
+    if inputs.ndim != 4 or inputs.shape[1:] != shape:
+        raise InputError(
+            f"This model takes inputs shaped (batch, {shape[0]}, {shape[1]}, {shape[2]}), "
+            f"but got {tuple(inputs.shape)}."
+        )

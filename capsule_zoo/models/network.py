@@ -1,0 +1,136 @@
+"""The common form of capsule models: front end, primary capsules, capsule layers, decoder."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+
+from capsule_zoo.contracts import Capsules, Decoder, Frontend, InputShape, Output
+from capsule_zoo.functional import class_mask, has_class_columns
+from capsule_zoo.layers.conv import ConvCapsules
+from capsule_zoo.layers.primary import PrimaryCapsules
+from capsule_zoo.layers.routed import RoutedLayer
+from capsule_zoo.layers.stack import build_stack, keep_signal_alive
+from capsule_zoo.models.model import Model
+from capsule_zoo.models.parts import Parts
+
+# Votes routed at once while scanning, so that routings that store them stay within memory.
+_SCAN_VOTES = 1 << 23
+
+
+class CapsuleNetwork(Model):
+    """A model made of the given layers, the last of which has one capsule per class.
+
+    Its activations are the scores. Where the squash leaves lengths without meaning, one linear
+    map shared by all classes turns each pose into a logit.
+    """
+
+    def __init__(
+        self,
+        input_shape: InputShape,
+        num_classes: int,
+        parts: Parts,
+        frontend: Frontend,
+        primary: PrimaryCapsules,
+        layers: Sequence[RoutedLayer],
+    ) -> None:
+        super().__init__(input_shape, num_classes, parts)
+        dim = layers[-1].shape.out_dim
+        self.frontend = frontend
+        self.primary = primary
+        self.layers = nn.Sequential(*layers)
+        self.head = None if layers[-1].bounded else nn.Linear(dim, 1)
+        self.decoder: Decoder = parts["decoder"].build(num_classes, dim, input_shape)
+        if len(layers) > 1:
+            keep_signal_alive(input_shape, frontend, primary, layers)
+
+    @staticmethod
+    def stack(
+        parts: Parts,
+        primary: PrimaryCapsules,
+        features: InputShape,
+        hidden: Sequence[Mapping[str, Any]],
+        classes: tuple[int, int],
+        *,
+        matrix: bool = False,
+    ) -> list[RoutedLayer]:
+        """Return the layers that follow the primary capsules, each sized from the one before.
+
+        Args:
+            features: The shape of the feature map that the primary capsules read.
+            hidden: The layers before the class capsules, as a config file describes them.
+            classes: The number of class capsules, and their length.
+            matrix: Use matrix poses, and share the class layer's transforms across positions.
+        """
+        grid = primary.output_grid(*features[1:])
+        return build_stack(parts, primary.types, primary.dim, grid, hidden, classes, matrix=matrix)
+
+    def forward(self, inputs: Tensor, labels: Tensor | None = None) -> Output:
+        self.check_inputs(inputs)
+        output = self.classify(self.primary(self.frontend(inputs)))
+        if labels is None or not self.training:
+            labels = output.scores.argmax(dim=1)
+        assert output.poses is not None
+        output.reconstruction = self.decode(output.poses, labels)
+        return output
+
+    def classify(self, primary: Capsules) -> Output:
+        """Route primary capsules to the classes."""
+        classes: Capsules = self.layers(primary)
+        if self.head is None:
+            return Output(classes.activation, classes.pose, logits=classes.logits)
+        logits = self.head(classes.pose).squeeze(-1)
+        return Output(logits.softmax(dim=1), classes.pose, logits=logits)
+
+    def decode(self, poses: Tensor, labels: Tensor) -> Tensor | None:
+        """Rebuild the input from one class's pose, or each of ``(batch, objects)`` in turn.
+
+        One-hot, multi-hot and soft rows weigh the poses, and give one reconstruction.
+        """
+        if labels.ndim == 1 or has_class_columns(labels, self.num_classes):
+            mask = class_mask(labels, self.num_classes).to(poses.dtype)
+            return self.decoder(poses * mask[..., None])
+        rebuilt = self.decode(poses.repeat_interleave(labels.shape[1], dim=0), labels.flatten())
+        return None if rebuilt is None else rebuilt.unflatten(0, labels.shape)
+
+    @property
+    def can_scan(self) -> bool:
+        return self.frontend.slidable
+
+    def scan(self, features: Tensor) -> Tensor:
+        rows = features.shape[2] - self.input_shape[1] + 1
+        cols = features.shape[3] - self.input_shape[2] + 1
+        field = self.primary.everywhere(self.frontend(features))
+        assert field.grid is not None
+        poses = self._windows(field.pose[0], field.grid, rows, cols)
+        activations = self._windows(field.activation[0, :, None], field.grid, rows, cols)
+        grid = (poses.shape[3], poses.shape[4])
+        step = max(1, _SCAN_VOTES // (self._most_votes(grid) * cols))
+        scores = []
+        for pose, activation in zip(poses.split(step), activations.split(step), strict=True):
+            children = Capsules(
+                rearrange(pose, "r c t h w d -> (r c) (t h w) d"),
+                rearrange(activation, "r c t h w 1 -> (r c) (t h w)"),
+                grid=grid,
+            )
+            scores.append(self.classify(children).scores)
+        return torch.cat(scores).unflatten(0, (rows, cols))
+
+    def _most_votes(self, grid: tuple[int, int]) -> int:
+        """Return how many values the votes of one sample take in the largest layer."""
+        sizes = []
+        for layer in self.layers:
+            assert isinstance(layer, RoutedLayer)
+            grid = layer.output_grid(*grid) if isinstance(layer, ConvCapsules) else (1, 1)
+            children, _, parents, dim = layer.shape
+            sizes.append(grid[0] * grid[1] * children * parents * dim)
+        return max(sizes)
+
+    def _windows(self, field: Tensor, grid: tuple[int, int], rows: int, cols: int) -> Tensor:
+        """View a tile's capsules as those that each of its windows would have, without a copy."""
+        stride = self.primary.conv.stride[0]
+        tile = rearrange(field, "(t h w) d -> t h w d", h=grid[0], w=grid[1])
+        windows = tile.unfold(1, grid[0] - rows + 1, 1).unfold(2, grid[1] - cols + 1, 1)
+        return rearrange(windows[..., ::stride, ::stride], "t r c d h w -> r c t h w d")

@@ -1,0 +1,211 @@
+"""Options: a class's keyword-only constructor arguments, and typed values for them."""
+
+import inspect
+import math
+import numbers
+import os
+import re
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, EnumType
+from pathlib import PurePath
+from typing import Any, Literal, TypeVar
+
+from capsule_zoo._base.errors import InputError, choices
+from capsule_zoo._base.yamlfiles import option_key as option_key
+from capsule_zoo._base.yamlfiles import parse_value, plain
+from capsule_zoo.registry import canonical
+from capsule_zoo.registry.docstrings import argument_help
+
+REQUIRED: Any = inspect.Parameter.empty
+
+_T = TypeVar("_T")
+_TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
+    ("false", "no", "off", "0"), False
+)
+_NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+# "1,000" could be one or a thousand, so it is the one decimal comma that is refused.
+_DECIMAL_COMMA = re.compile(r"(?![+-]?[1-9]\d{0,2},\d{3}$)[+-]?\d+,\d+(e[+-]?\d+)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Option:
+    """One keyword-only argument of a constructor."""
+
+    name: str
+    annotation: Any
+    default: Any
+    help: str
+
+
+def options_of(cls: type) -> dict[str, Option]:
+    """Return a class's options, with those of its bases if it forwards ``**kwargs`` to them."""
+    helps = argument_help(cls)
+    found: dict[str, Option] = {}
+    for owner in cls.__mro__:
+        constructor = vars(owner).get("__init__")
+        if not inspect.isfunction(constructor):
+            continue
+        parameters = inspect.signature(constructor).parameters.values()
+        for parameter in parameters:
+            if parameter.kind is parameter.KEYWORD_ONLY and parameter.name not in found:
+                name, annotation = parameter.name, _annotation(parameter, constructor)
+                found[name] = Option(name, annotation, parameter.default, helps.get(name, ""))
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+            break
+    return found
+
+
+def resolve_options(cls: type, section: str, *layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a value for every option of ``cls``: its default, or the last layer's, converted."""
+    known = {option_key(name): option for name, option in options_of(cls).items()}
+    values = {option.name: option.default for option in known.values()}
+    for layer in layers:
+        for key, value in layer.items():
+            option = known.get(option_key(key))
+            if option is None:
+                raise InputError(
+                    f"Unknown option '{section}.{key}' for {cls.__name__}. "
+                    f"{choices(option_key(key), values)}"
+                )
+            # A default need not fit its annotation, and its saved copy must read back as itself.
+            values[option.name] = (
+                option.default
+                if _is_saved_copy(value, option.default)
+                else convert_option(value, option.annotation, f"{section}.{key}")
+            )
+    for name, value in values.items():
+        if value is REQUIRED:
+            raise InputError(
+                f"{section}.{name} has no default. Give it: --set {section}.{name}=..."
+            )
+    return values
+
+
+def settings_from(cls: type[_T], section: str, *layers: Mapping[str, Any]) -> _T:
+    """Build a settings dataclass from layers of options."""
+    return cls(**resolve_options(cls, section, *layers))
+
+
+def convert_option(value: Any, annotation: Any, name: str) -> Any:
+    """Return ``value``, which may be text as typed, as the annotated type."""
+    try:
+        return _convert(value, annotation)
+    except (TypeError, ValueError, KeyError, OverflowError):
+        raise InputError(f"{name} must be {describe(annotation)}, but got {value!r}.") from None
+
+
+def describe(annotation: Any) -> str:
+    """Say in words which values an annotation allows."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if isinstance(annotation, EnumType):
+        return "one of " + ", ".join(annotation.__members__)
+    if origin is Literal:
+        return "one of " + ", ".join(map(str, arguments))
+    if origin in (types.UnionType, typing.Union):
+        return " or ".join(map(describe, arguments))
+    if origin in (tuple, list, Sequence) and arguments:
+        count = f" of {len(arguments)}" if _has_fixed_length(annotation) else ""
+        return f"a list{count} (each {describe(arguments[0])})"
+    if origin in (dict, Mapping):
+        return "a mapping"
+    return "none" if annotation is type(None) else _NOUNS.get(annotation, "any value")
+
+
+def _is_saved_copy(value: Any, default: Any) -> bool:
+    try:
+        copy = plain(default)
+    except InputError:
+        return False
+    return type(value) is type(copy) and repr(value) == repr(copy)
+
+
+def _annotation(parameter: inspect.Parameter, constructor: types.FunctionType) -> Any:
+    if parameter.annotation is not parameter.empty:
+        holder = types.SimpleNamespace(__annotations__={"value": parameter.annotation})
+        try:
+            return typing.get_type_hints(holder, constructor.__globals__)["value"]
+        except NameError:
+            pass  # It names something imported only for type checkers.
+    kind = type(parameter.default)
+    if kind is int:
+        return int | float  # Whoever writes temperature=1 does not mean to forbid 0.5.
+    return kind if kind in (*_NOUNS, tuple) or issubclass(kind, Enum | PurePath) else Any
+
+
+def _has_fixed_length(annotation: Any) -> bool:
+    return typing.get_origin(annotation) is tuple and ... not in typing.get_args(annotation)
+
+
+def _convert(value: Any, annotation: Any) -> Any:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if type(value).__module__ == "numpy":
+        value = value.tolist()
+    if origin in (types.UnionType, typing.Union):
+        return _convert_union(value, arguments)
+    if isinstance(annotation, EnumType):
+        members: Mapping[str, Enum] = annotation.__members__
+        spellings = {
+            canonical(str(s)): m for name, m in members.items() for s in (m.value, m, name)
+        }
+        return spellings[canonical(str(value))]
+    if isinstance(annotation, type) and issubclass(annotation, PurePath):
+        return annotation(_convert(value, str))
+    if origin is Literal:
+        return {canonical(str(choice)): choice for choice in arguments}[canonical(str(value))]
+    if (origin or annotation) in (tuple, list, Sequence):
+        return _convert_sequence(value, annotation)
+    if annotation is bool:
+        return _TRUTHS[str(value).strip().lower()]
+    if annotation in (int, float):
+        return _convert_number(value, annotation)
+    if annotation is str:
+        if isinstance(value, bool) or not isinstance(value, str | numbers.Real | os.PathLike):
+            raise TypeError(value)
+        return str(value)
+    value = parse_value(value) if isinstance(value, str) else value
+    if origin in (dict, Mapping) and not isinstance(value, Mapping):
+        raise TypeError(value)
+    return value
+
+
+def _convert_union(value: Any, members: tuple[Any, ...]) -> Any:
+    is_none = value is None or (isinstance(value, str) and value.lower() in ("none", "null", ""))
+    if is_none and type(None) in members:
+        return None
+    # Text converts from almost anything, so it is tried last.
+    for member in sorted(members, key=lambda member: member is str):
+        if member is not type(None):
+            try:
+                return _convert(value, member)
+            except (TypeError, ValueError, KeyError):
+                continue
+    raise TypeError(value)
+
+
+def _convert_sequence(value: Any, annotation: Any) -> Sequence[Any]:
+    if isinstance(value, str):
+        text = value.strip().replace("(", "[").replace(")", "]")
+        value = parse_value(text if text.startswith("[") else f"[{text.replace(';', ',')}]")
+    if value is None or isinstance(value, Mapping):
+        raise TypeError(value)
+    items = list(value) if isinstance(value, Sequence) else [value]
+    kinds = typing.get_args(annotation) or (Any,)
+    if not _has_fixed_length(annotation):
+        kinds = kinds[:1] * len(items)
+    converted = [_convert(item, kind) for item, kind in zip(items, kinds, strict=True)]
+    return converted if (typing.get_origin(annotation) or annotation) is list else tuple(converted)
+
+
+def _convert_number(value: Any, kind: type) -> int | float:
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+        raise TypeError(value)
+    if isinstance(value, str):
+        text = value.strip()
+        text = text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text
+        value = int(text) if text.lstrip("+-").isdigit() else float(text)
+    if math.isnan(value) or (kind is int and value != int(value)):
+        raise ValueError(value)
+    return kind(value)

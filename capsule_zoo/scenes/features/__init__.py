@@ -1,0 +1,1 @@
+"""From a cube to the patches that a network reads."""

@@ -1,0 +1,108 @@
+"""A scene that comes as one file for each band, in a folder or by a pattern."""
+
+import glob
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from capsule_zoo._base.errors import InputError, notice
+from capsule_zoo.scenes.io.arrays import rearranged
+from capsule_zoo.scenes.io.axes import USUAL, axis_order
+from capsule_zoo.scenes.io.reader import Variable
+from capsule_zoo.scenes.io.stacks import stack_bands
+from capsule_zoo.scenes.io.variables import choose_cube, read_variables
+
+_RASTERS = (".tif", ".tiff", ".gtif", ".jp2", ".img", ".vrt", ".dat", ".bil", ".bsq", ".asc")
+_PLACES = ("*", "R[126]0m/*", "**/IMG_DATA/**/*")
+_NOT_BANDS = re.compile(
+    r"^\.|(?<![a-z\d])(qa|scl|tci|pvi|aot|wvp|msk|gm|mask|thumb\w*|preview|browse|labels?|gt|truth"
+    r"|class\w*)(?![a-z])"
+)
+_NUMBERED = re.compile(r"(?:band|(?<![a-z\d])b)[-_ ]?(\d{1,4})(a|_vcid_\d)?(?![a-z\d])")
+_COLOURS = "coastal blue green yellow red rededge rededge1 rededge2 rededge3 nir nir08 nir09 cirrus"
+_COLOURS += " swir1 swir16 swir2 swir22 lwir11 lwir12"
+_COLOURED = re.compile(rf"(?<![a-z])({_COLOURS.replace(' ', '|')})$")
+_BAND_DETAIL = re.compile(r"[\d.]+ ?[nu]m|(ir|irs|edge)[-_ ]?\d+")
+_RESOLUTION = re.compile(r"[-_]\d+m(?![a-z])")
+# These products keep 0 for fill, and do not always declare it.
+_ZERO_IS_FILL = re.compile(r"(?i)l[cotem]0\d_|t\d\d[a-z]{3}_\d{8}t|.*\.jp2$")
+
+
+def is_pattern(path: Path) -> bool:
+    """Say whether a path has wildcards, and is not the name of a file as it stands."""
+    return glob.has_magic(str(path)) and not path.exists()
+
+
+def holds_bands(folder: Path) -> bool:
+    """Say whether a folder's files are bands and not photos: single, and named so or on a map."""
+    files = [file for file, *_ in _find_bands(folder)]
+    try:
+        first = _read_band(files[0]) if len(files) > 1 else None
+    except InputError:
+        return False
+    return first is not None and bool(first.transform or _NUMBERED.search(files[0].stem.lower()))
+
+
+def read_band_files(path: Path) -> Variable:
+    """Return the cube of a folder or a pattern. Of a band at several resolutions, the finest."""
+    found = _find_bands(path)
+    if not found:
+        raise InputError(
+            f"{path}: found no band files in this folder or pattern. Name them like B2.tif, "
+            "band_2.tif or red.tif, or pass the file that holds the cube."
+        )
+    versions: dict[tuple[float, str], dict[int, tuple[Path, Variable]]] = {}
+    for file, order, scene in found:
+        band = _read_band(file)
+        sizes = versions.setdefault(order, {})
+        rival = sizes.get(band.data.shape[-1], found[0])[0]
+        if scene != found[0][2] or band.data.shape[-1] in sizes:
+            raise InputError(
+                f"{path}: {rival.name} and {file.name} are not two bands of one scene and date, so "
+                "the cube is ambiguous. Pass a quoted pattern that matches each band once, or give "
+                "each scene a folder."
+            )
+        sizes[band.data.shape[-1]] = file, band
+    chosen = dict(sizes[max(sizes)] for _, sizes in sorted(versions.items()))
+    names = tuple(file.name for file in chosen)
+    notice(
+        f"{path}: its {len(names)} bands are {', '.join(names[:15])}{', ...' * (len(names) > 15)}"
+    )
+    return replace(stack_bands(path, list(chosen.values())), band_names=names)
+
+
+def _find_bands(path: Path) -> list[tuple[Path, tuple[float, str], list[str]]]:
+    """Return each band's file, its place in the order, and the other numbers in its name."""
+    if path.is_dir():
+        files = [file for place in _PLACES for file in path.glob(place)]
+    else:
+        files = list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    stems = {
+        file: _RESOLUTION.sub("", file.stem.lower())
+        for file in sorted(files)
+        if file.suffix.lower() in _RASTERS and not _NOT_BANDS.search(file.stem.lower())
+    }
+    # The last resort is a closing number, as in 450nm.tif, but never one as long as a date.
+    for naming in (_NUMBERED, _COLOURED, re.compile(r"(?<![\d.])(\d{1,4}(?:\.\d+)?)(?: ?nm)?$")):
+        found = []
+        for file, stem in stems.items():
+            for match in list(naming.finditer(stem))[-1:]:
+                number = _COLOURS.split().index(match[1]) if naming is _COLOURED else match[1]
+                rest = _BAND_DETAIL.sub("", f"{stem[: match.start()]} {stem[match.end() :]}")
+                scene = re.findall(r"\d+" if naming is _NUMBERED else r"\w+", rest)
+                found.append((file, (float(number), "".join(match.groups("")[1:])), scene))
+        if len(found) > 1:
+            return found
+    return []
+
+
+def _read_band(file: Path) -> Variable:
+    _, variables = read_variables(file)
+    band = variables[choose_cube(file, variables, None)]
+    order = axis_order(band.axes or "") or USUAL
+    data = rearranged(band.data, [order.index(axis) for axis in ("bands", "rows", "cols")])
+    if data.shape[0] != 1:
+        raise InputError(f"{file}: it holds several bands, where one is expected. Pass it alone.")
+    if band.nodata is None and band.data.dtype.kind == "u" and _ZERO_IS_FILL.match(file.name):
+        band = replace(band, nodata=0.0)
+    return replace(band, data=data)

@@ -1,0 +1,1 @@
+"""From label files to a class for each pixel."""

@@ -1,0 +1,128 @@
+"""Labels as they come out of a file, and the ids that their classes get."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from capsule_zoo._base.errors import InputError, notice
+from capsule_zoo.scenes.io.limits import MAX_CLASS_ID, MAX_CLASSES
+
+Ids = NDArray[np.int32]
+
+_TYPE_MAXIMA = (2**8 - 1, 2**15 - 1, 2**16 - 1, 2**31 - 1, 2**32 - 1)
+
+
+@dataclass(frozen=True, eq=False)
+class LabelMap:
+    """Class ids, one for each pixel or record, with 0 for unlabelled, and their known names.
+
+    ``ids_from_names`` is true if the file has only names or colours, so the ids are not its own.
+    """
+
+    ids: Ids
+    names: dict[int, str] = field(default_factory=dict)
+    ids_from_names: bool = False
+
+
+def fold_name(name: str) -> str:
+    """Return what is left of a name when letter case and spacing are set aside."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def is_background(name: str) -> bool:
+    """Say whether the name of id 0 is one such as "Unclassified" or "No data", and no class."""
+    pattern = r"$|un|no(n|t|.?data|.?label|.?class|.?value| )|nicht|sin |back|bg|mask|null|empty"
+    return bool(re.match(rf"{pattern}|ignor|void|fill|(class.?)?0", fold_name(name)))
+
+
+def sort_names(names: Iterable[str]) -> list[str]:
+    """Sort alphabetically, with "plot 2" before "plot 10"."""
+    return sorted(names, key=lambda n: (re.sub(r"\d+", lambda d: d[0].zfill(12), fold_name(n)), n))
+
+
+def number_names(
+    path: Path, names: list[str], known: Mapping[int, str]
+) -> tuple[dict[str, int], dict[int, str]]:
+    """Give each name its ``known`` id, or else the next one. Return the ids and their names."""
+    if not {fold_name(name) for name in known.values()} & {fold_name(name) for name in names}:
+        known = {}
+    spellings = dict(known)
+    ids = {fold_name(name): class_id for class_id, name in known.items()}
+    for name in names:
+        class_id = ids.setdefault(fold_name(name), max(spellings, default=0) + 1)
+        spellings.setdefault(class_id, name)
+        _require_few_classes(path, len(spellings) - len(known))
+    numbered = {name: ids[fold_name(name)] for name in names}
+    used = {class_id: spellings[class_id] for class_id in sorted(set(numbered.values()))}
+    if len(spellings) > len(known):
+        shown = ", ".join(f"{class_id} = {name}" for class_id, name in list(used.items())[:40])
+        notice(f"{path}: its classes are numbered {shown}{', ...' * (len(used) > 40)}.")
+    return numbered, used
+
+
+def check_ids(path: Path, values: NDArray[Any], names: Mapping[int, str]) -> Ids:
+    """Return numbers as class ids, with 0 for a background such as -9999 or 32767."""
+    found = np.unique(values).astype(np.float64).tolist()
+    backgrounds = _find_backgrounds(path, found, names)
+    for value in found:
+        if value in backgrounds:
+            notice(f"{path}: the value {value:.10g} is taken to mean unlabelled.")
+        elif not value.is_integer() or not 0 <= value <= MAX_CLASS_ID:
+            raise InputError(
+                f"{path}: it holds {value:.10g}, but a class id is a whole number from 1 to "
+                f"{MAX_CLASS_ID:,}, with 0 for unlabelled. Correct it (labels are resampled by "
+                "nearest neighbour), or pick other labels with --labels-key."
+            )
+    _require_few_classes(path, len(set(found) - {0, *backgrounds}))
+    return np.where(np.isin(values, backgrounds), 0, values).astype(np.int32, order="C")
+
+
+def _find_backgrounds(path: Path, found: list[float], names: Mapping[int, str]) -> list[float]:
+    negative = [value for value in found if value < 0 and value.is_integer()]
+    backgrounds = [value for value in negative if len(negative) == 1 or value <= -999]
+    ids = [value for value in found if value > 0]
+    while len(ids) > 1 and ids[-1] in (*_TYPE_MAXIMA, 999, 9999, 99999) and ids[-1] not in names:
+        stands_apart = ids[-2] <= (100 if ids[-1] == 255 else ids[-1] / 3)
+        if stands_apart and ids[-1] in _TYPE_MAXIMA:
+            backgrounds.append(ids.pop())
+            continue
+        # A grey picture spreads its classes evenly up to white.
+        is_spread = np.ptp(np.diff([0, *ids])) <= 1
+        if not stands_apart and (found[0] <= 0 or is_spread):
+            break
+        raise InputError(
+            f"{path}: {ids[-1]:.0f} may be a class or the background. For a background, use 0 or "
+            "declare it as no-data; for a class, name it or give it another number."
+        )
+    return backgrounds
+
+
+def _require_few_classes(path: Path, count: int) -> None:
+    if count > MAX_CLASSES:
+        raise InputError(
+            f"{path}: it has too many different values: the limit is {MAX_CLASSES:,} classes. "
+            "Check that these are the labels; --labels-key picks another variable."
+        )
+
+
+def settle_claims(path: Path, classes: LabelMap, lowest: Ids, highest: Ids) -> LabelMap:
+    """Return the map, given the lowest and the highest class that claim each pixel."""
+    disputed = np.argwhere(lowest != highest)
+    if len(disputed):
+        notice(
+            f"{path}: {len(disputed)} pixels are claimed by more than one class and are left "
+            f"unlabelled; the first is at row {disputed[0][0]}, column {disputed[0][1]}."
+        )
+    ids = np.where(lowest == highest, highest, 0)
+    if not ids.any():
+        raise InputError(
+            f"{path}: it labels no pixel of the scene. Check that the two cover the same "
+            "place; --labels-crs names the labels' coordinate system."
+        )
+    return replace(classes, ids=ids)

@@ -1,0 +1,206 @@
+"""Which attributes of points or polygons are the class's id and its name."""
+
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from capsule_zoo._base.errors import InputError, choices, notice
+from capsule_zoo.scenes.io.text import could_be_thousands, parse_number
+from capsule_zoo.scenes.labels.classes import (
+    LabelMap,
+    check_ids,
+    fold_name,
+    is_background,
+    number_names,
+    sort_names,
+)
+
+_CLASS = (
+    r"(class|classe|klasse|clase|label|category|gt|groundtruth|(land)?cover|landuse|lulc|lc|crop"
+    r"|species|vegetation|habitat|target|c|mc)(id|code|value|num|number|no|index|name|label|type)?"
+)
+_ID_OR_NAME = r"id|(grid)?code|value|dn|name|type|description"
+_SERIAL = r"(ogc)?fid|[go]id|objectid\d?|index|unnamed0"
+_BLANKS = {"", "na", "n/a", "#n/a", "nan", "null", "-", "#div/0!", "#value!", "#ref!", "#name?"}
+_BLANKS |= {"unlabelled", "unlabeled", "unclassified"}
+
+
+def plain(name: str) -> str:
+    """Return a column's name in lower case, without units in brackets, spaces or punctuation."""
+    return re.sub(r"\([^()]*\)|\[[^\[\]]*\]|[\W_]", "", name.casefold())
+
+
+class _Column:
+    """``values`` holds each record's number or folded text, or None where it is blank."""
+
+    def __init__(self, title: str, cells: Sequence[str], decimal: str | None) -> None:
+        self.title, self.cells = title, cells
+        filled = {cell for cell in set(cells) if fold_name(cell) not in _BLANKS}
+        numbers = {cell: parse_number(cell, decimal) for cell in filled}
+        self.is_text = None in numbers.values()
+        meanings = {cell: fold_name(cell) if self.is_text else numbers[cell] for cell in filled}
+        self.values = [meanings.get(cell) for cell in cells]
+        self.distinct = set(meanings.values())
+        self.repeats = len(self.distinct) < len(cells) - self.values.count(None)
+        self.spellings = {c: " ".join(unicodedata.normalize("NFC", c).split()) for c in filled}
+        is_amount = re.search(r"%|percent|pct|\(.*\)|\[.*\]|^\W*cover\W*$", title[:80].lower())
+        is_whole = all(number is not None and number.is_integer() for number in numbers.values())
+        # 2: called a class. 1: called an id or a name. 0: might be either. -1: a measurement.
+        self.rank = -1
+        if re.fullmatch(_CLASS, plain(title)) and (self.is_text or not is_amount):
+            self.rank = 2
+        elif self.is_text or (is_whole and not is_amount):
+            self.rank = int(bool(re.fullmatch(_ID_OR_NAME, plain(title))))
+
+    def pair_with(self, other: "_Column") -> bool:
+        """Say whether the two correspond one to one, blanks aside."""
+        pairs = {pair for pair in zip(self.values, other.values, strict=True) if None not in pair}
+        return 0 < len(pairs) == len({a for a, _ in pairs}) == len({b for _, b in pairs})
+
+
+def read_classes(
+    path: Path,
+    attributes: Mapping[str, Sequence[str]],
+    key: str | None,
+    known: Mapping[int, str],
+    decimal: str | None = ".",
+    is_whole_map: bool = False,
+) -> LabelMap:
+    """Return the class of each point or polygon, from its attributes as text.
+
+    Only in a table of the whole map is it plain that a class of 0 means unlabelled.
+    """
+    columns = [_Column(title, cells, decimal) for title, cells in attributes.items()]
+    chosen = _choose_column(path, columns) if key is None else _find_column(path, columns, key)
+    if not chosen.distinct:
+        raise InputError(
+            f"{path}: '{chosen.title}' holds no class. Pick another with --labels-key."
+        )
+    partner = _find_partner(path, columns, chosen, known)
+    if key is None and partner is None and chosen.is_text:
+        _require_one_name_an_id(path, columns, chosen)
+    numbers, names = (partner, chosen) if chosen.is_text else (chosen, partner)
+    if names and any(re.search("[\udc80-\udcff]", name) for name in names.spellings):
+        raise InputError(
+            f"{path}: '{names.title}' is not UTF-8, and no .cpg file names its encoding. Save the "
+            "layer as UTF-8, or put the encoding, such as 1252, in a .cpg file beside it."
+        )
+    if numbers and key is None and not is_whole_map and _has_class_zero(numbers, names):
+        raise InputError(
+            f"{path}: '{numbers.title}' gives a class the id 0, which means unlabelled. Number the "
+            f"classes from 1, or pass --labels-key '{numbers.title}' to leave those entries out."
+        )
+    if numbers and key is not None and chosen.is_text and _has_class_zero(numbers, names):
+        numbers = None
+    if numbers:
+        classes = _keep_ids(path, numbers, names, decimal)
+    else:
+        ids, spelt = number_names(path, sort_names(set(chosen.spellings.values())), known)
+        listed = [ids.get(chosen.spellings.get(cell, ""), 0) for cell in chosen.cells]
+        classes = LabelMap(np.array(listed, np.int32), spelt, ids_from_names=True)
+    if blank := int((classes.ids == 0).sum()):
+        notice(f"{path}: {blank} of its entries are unlabelled: '{chosen.title}' is blank or 0.")
+    return classes
+
+
+def _find_column(path: Path, columns: list[_Column], key: str) -> _Column:
+    found = [column for column in columns if column.title == key]
+    found = found or [column for column in columns if plain(column.title) == plain(key)]
+    if len(found) != 1:
+        titles = [column.title for column in columns]
+        raise InputError(f"{path}: it has no '{key}' (--labels-key). {choices(key, titles)}")
+    return found[0]
+
+
+def _choose_column(path: Path, columns: list[_Column]) -> _Column:
+    """Return the class column. Every column that could be it must tell the same story."""
+    if not columns:
+        raise InputError(f"{path}: it has places but no classes. Add a column called 'class'.")
+    likely = [column for column in columns if column.rank == 2]
+    if not likely:
+        varied = [column for column in columns if column.rank >= 0 and len(column.distinct) > 1]
+        likely = [c for c in varied or columns if c.repeats or (c.is_text and not _is_serial(c))]
+        if not any(column.is_text or column.rank > 0 for column in likely):
+            likely = []
+    if not likely or not all(likely[0].pair_with(other) for other in likely[1:]):
+        raise _ambiguous(path, likely or columns)
+    texts = [column for column in likely if column.is_text]
+    if not texts and any(column.values != likely[0].values for column in likely):
+        raise _ambiguous(path, likely)
+    return max(texts or likely, key=lambda column: column.rank)
+
+
+def _is_serial(column: _Column) -> bool:
+    """Say whether a column counts the records, as fid does, or P1, P2 and so on."""
+    if column.repeats or column.rank == 2:
+        return False
+    if column.is_text:
+        return len({re.sub(r"\d+", "", name) for name in column.spellings}) < len(column.distinct)
+    return bool(re.fullmatch(_SERIAL, plain(column.title))) or 0 in column.distinct
+
+
+def _find_partner(
+    path: Path, columns: list[_Column], chosen: _Column, known: Mapping[int, str]
+) -> _Column | None:
+    """Return the ids of a column of names, or the names of a column of ids."""
+    others = [c for c in columns if c.is_text != chosen.is_text and c.rank >= 0]
+    others = [c for c in others if c.pair_with(chosen) and not _is_serial(c)]
+    # With one record a class any two columns pair, and with one class any two constants do.
+    if not chosen.repeats or len(chosen.distinct) == 1:
+        is_known = chosen.distinct <= {fold_name(name) for name in known.values()}
+        others = [c for c in others if c.rank > is_known or (c.is_text and chosen.rank < 2)]
+    if not others:
+        return None
+    best = max(others, key=lambda column: (column.rank, len(column.distinct)))
+    rivals = [c for c in others if c.rank == best.rank and c.values != best.values]
+    if chosen.is_text and rivals:
+        raise _ambiguous(path, [best, *rivals])
+    return best
+
+
+def _require_one_name_an_id(path: Path, columns: list[_Column], names: _Column) -> None:
+    """Refuse ids that would be the classes' own but for a second name, such as a misspelling."""
+    for column in columns:
+        if column.rank == 1 and not column.is_text and len(column.distinct) > 1:
+            pairs = set(zip(column.values, names.values, strict=True))
+            if len(pairs) == len(names.distinct) > len(column.distinct):
+                raise _ambiguous(path, [column, names])
+
+
+def _ambiguous(path: Path, columns: list[_Column]) -> InputError:
+    titles = [column.title for column in columns]
+    return InputError(
+        f"{path}: it does not settle which column holds the classes: {', '.join(titles[:30])}. "
+        f"Name it, for example --labels-key '{titles[0]}'."
+    )
+
+
+def _has_class_zero(numbers: _Column, names: _Column | None) -> bool:
+    if names is None:
+        return 0 in numbers.distinct
+    pairs = zip(numbers.values, names.values, strict=True)
+    return any(number == 0 and not is_background(str(name or "")) for number, name in pairs)
+
+
+def _keep_ids(path: Path, numbers: _Column, names: _Column | None, decimal: str | None) -> LabelMap:
+    if decimal is None and any(map(could_be_thousands, numbers.spellings)):
+        raise InputError(
+            f"{path}: the marks in '{numbers.title}' may part thousands or decimals. Save its "
+            "class ids as plain whole numbers."
+        )
+    values = np.array(numbers.values, np.float64)
+    spelt: dict[int, str] = {}
+    if names:
+        records = reversed(list(zip(names.values, names.cells, values, strict=True)))
+        ids = {name: (value, cell) for name, cell, value in records if name and np.isfinite(value)}
+        if lacking := names.distinct - set(ids):
+            raise InputError(f"{path}: '{lacking.pop()}' has no '{numbers.title}'. Give it one.")
+        # A record that has only the name takes that name's id.
+        values = np.array(
+            [ids[n][0] if n else v for n, v in zip(names.values, values, strict=True)]
+        )
+        spelt = {int(i): names.spellings[cell] for i, cell in sorted(ids.values()) if i > 0}
+    return LabelMap(check_ids(path, np.nan_to_num(values), spelt), spelt)

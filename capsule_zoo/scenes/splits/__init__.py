@@ -1,0 +1,1 @@
+"""Dividing labelled pixels into training, validation and test sets."""

@@ -1,0 +1,1 @@
+"""Holding another scene against the one that a model was trained on."""

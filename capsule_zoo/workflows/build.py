@@ -1,0 +1,85 @@
+"""``build``: assemble a model, try it on one batch, and perhaps save it untrained."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from capsule_zoo._base.errors import InputError
+from capsule_zoo._base.files import Output, StrPath, claim_outputs
+from capsule_zoo._base.yamlfiles import write_yaml
+from capsule_zoo.kernels import require_backend
+from capsule_zoo.models.assembly import DEFAULT_MODEL, Blueprint, build_for
+from capsule_zoo.models.summary import summarise
+from capsule_zoo.registry.components import Spec
+from capsule_zoo.registry.config import (
+    MODEL_SECTIONS,
+    config_document,
+    merge,
+    model_sections,
+    read_config,
+    sections_from,
+)
+from capsule_zoo.runs import folder as files
+from capsule_zoo.runs.saved import Classifier, save
+from capsule_zoo.runs.tensorfiles import read_tensors
+from capsule_zoo.training.devices import choose_device
+from capsule_zoo.training.seeding import own_randomness, reseed
+
+
+def build(
+    model: Spec | StrPath,
+    *,
+    config: StrPath | None = None,
+    options: Mapping[str, Any] | None = None,
+    input_shape: Sequence[int] | str | None = None,
+    num_classes: int | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    backend: str = "auto",
+    out: Path | None = None,
+    force: bool = False,
+    **parts: Spec,
+) -> dict[str, Any]:
+    """Return the model's summary. ``out`` is a folder or a ``.safetensors`` file for ``load``."""
+    sections = merge(
+        read_config(config) if config is not None else {},
+        model_sections(model),
+        sections_from(parts),
+        sections_from(options or {}),
+    )
+    if others := sorted(set(sections_from(options or {})) - set(MODEL_SECTIONS)):
+        raise InputError(f"--set {others[0]}.*: changes nothing in a model. It is for train.")
+    if out is not None and out.suffix.lower() in (".pt", ".pth", ".ckpt", ".onnx"):
+        raise InputError(f"{out}: a model is saved as a folder or a .safetensors file. Rename it.")
+    is_file = out is not None and out.suffix == ".safetensors"
+    with ExitStack() as stack:
+        if out is not None and is_file:
+            stack.enter_context(claim_outputs([Output(out, _is_untrained)], force=force))
+        elif out is not None:
+            read = [] if config is None or files.has_weights(out) else [config]
+            stack.enter_context(files.claim_run(out, force=force, inputs=read))
+        place = choose_device(device)
+        require_backend(backend, place)
+        blueprint = Blueprint.from_sections(sections, default=DEFAULT_MODEL, backend=backend)
+        with own_randomness(place):
+            reseed(place, seed, "weights")
+            network = build_for(blueprint, input_shape, num_classes).to(place)
+            summary = summarise(network)
+        if out is not None:
+            document = config_document(sections, blueprint.components, {})
+            ids = range(network.num_classes)
+            untrained = Classifier(network, None, class_ids=ids, class_names={}, config=document)
+            if is_file:
+                save(untrained, out)
+            else:
+                files.make_room(out)
+                write_yaml(out / files.CONFIG, document)
+                save(untrained, out / files.MODEL)
+                files.discard_previous(out)
+    names = {k: blueprint.components[k].name for k in MODEL_SECTIONS if k in blueprint.components}
+    return {"model": names.pop("model"), "components": names, **summary}
+
+
+def _is_untrained(path: Path) -> bool:
+    return read_tensors(path)[1]["trained_on"] is None

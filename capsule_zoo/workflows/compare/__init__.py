@@ -1,0 +1,1 @@
+"""``compare``: variants over several seeds, on the same splits."""

@@ -1,0 +1,1 @@
+"""Scenes and images behind one interface."""
