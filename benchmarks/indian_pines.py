@@ -11,7 +11,7 @@ from statistics import mean, stdev
 from typing import Any
 
 import capsule_zoo as cz
-from capsule_zoo.evaluation.tables import tables
+from capsule_zoo.reports.comparison_tables import tables
 
 SEEDS = 5
 COMPARISON_SEEDS = 3

@@ -36,12 +36,12 @@ if TYPE_CHECKING:
     from capsule_zoo.models.parts import Parts as Parts
     from capsule_zoo.registry import list_components as list_components
     from capsule_zoo.registry import register as register
-    from capsule_zoo.reports.explaining import explain as explain
     from capsule_zoo.runs.saved import load as load
     from capsule_zoo.scenes.io.reader import Reader as Reader
     from capsule_zoo.sources.dataset import Dataset as Dataset
     from capsule_zoo.workflows.compare.comparison import compare as compare
     from capsule_zoo.workflows.evaluate import evaluate as evaluate
+    from capsule_zoo.workflows.explain import explain as explain
     from capsule_zoo.workflows.export import export_onnx as export_onnx
     from capsule_zoo.workflows.predict import predict as predict
     from capsule_zoo.workflows.train import train as train
@@ -66,7 +66,7 @@ _NAMES = {
     "models.network": "CapsuleNetwork",
     "models.parts": "Parts",
     "maps.refiner": "Refiner",
-    "reports.explaining": "explain",
+    "workflows.explain": "explain",
     "registry": "list_components register",
     "workflows.evaluate": "evaluate",
     "workflows.predict": "predict",

@@ -24,7 +24,7 @@ from capsule_zoo.registry.config import (
     merge,
     read_config,
 )
-from capsule_zoo.reports.run_report import write_run_report
+from capsule_zoo.reports.pages.run import write_run_report
 from capsule_zoo.runs import folder as files
 from capsule_zoo.runs.checkpoint import Checkpoint, log_epoch, require_tensorboard
 from capsule_zoo.runs.flags import command_words, layers_from_arguments, list_data_files

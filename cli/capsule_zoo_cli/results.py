@@ -13,7 +13,7 @@ def percent(fraction: float | None) -> str:
 
 def print_metrics(metrics: Mapping[str, Any]) -> None:
     """Print accuracy by class, then overall beside the baselines, then what that means."""
-    from capsule_zoo.evaluation.tables import BASELINE_TITLES
+    from capsule_zoo.evaluation.scoreboard import BASELINE_TITLES
 
     test = metrics["test"]
     if test is None:

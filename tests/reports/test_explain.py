@@ -13,7 +13,7 @@ from matplotlib.text import Text
 from PIL import Image
 
 import capsule_zoo as cz
-from capsule_zoo.reports.subject import open_subject
+from capsule_zoo.reports.figures.subject import open_subject
 from support.scenes import make_scene, write_scene
 
 PICTURES = ["reconstructions", "perturbations", "couplings", "votes", "band-importance"]

@@ -19,14 +19,14 @@ from scipy.stats import binomtest
 from capsule_zoo.evaluation.metrics import score
 from capsule_zoo.images import ImageSet
 from capsule_zoo.maps import palette
-from capsule_zoo.reports import scene_exhibits as exhibits_module
-from capsule_zoo.reports import trust
 from capsule_zoo.reports.bands import BandAxis
-from capsule_zoo.reports.charts import Axis, Line, line_chart
-from capsule_zoo.reports.comparison_report import write_comparison_report
-from capsule_zoo.reports.image_exhibits import image_exhibits
-from capsule_zoo.reports.run_report import write_run_report
-from capsule_zoo.reports.scene_exhibits import scene_exhibits, shown_pixels
+from capsule_zoo.reports.pages import scene_exhibits as exhibits_module
+from capsule_zoo.reports.pages import trust
+from capsule_zoo.reports.pages.charts import Axis, Line, line_chart
+from capsule_zoo.reports.pages.comparison import write_comparison_report
+from capsule_zoo.reports.pages.image_exhibits import image_exhibits
+from capsule_zoo.reports.pages.run import write_run_report
+from capsule_zoo.reports.pages.scene_exhibits import scene_exhibits, shown_pixels
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.splits.split import Split
 from support.scenes import make_scene

@@ -6,10 +6,11 @@ import torch
 from torch import nn
 
 import capsule_zoo as cz
-from capsule_zoo.reports import importance, votes
-from capsule_zoo.reports.couplings import draw_couplings, record_routing
-from capsule_zoo.reports.decoding import draw_perturbations, draw_reconstructions
-from capsule_zoo.reports.subject import NotApplicableError, Subject, open_subject
+from capsule_zoo.reports.figures import band_importance as importance
+from capsule_zoo.reports.figures import votes
+from capsule_zoo.reports.figures.couplings import draw_couplings, record_routing
+from capsule_zoo.reports.figures.decoding import draw_perturbations, draw_reconstructions
+from capsule_zoo.reports.figures.subject import NotApplicableError, Subject, open_subject
 from capsule_zoo.runs.saved import Classifier
 from capsule_zoo.scenes.scene import Scene
 

@@ -13,7 +13,7 @@ from PIL import Image
 import capsule_zoo as cz
 from capsule_zoo import registry
 from capsule_zoo._base.errors import RunError
-from capsule_zoo.reports.privacy import hide_folders
+from capsule_zoo.reports.pages.privacy import hide_folders
 from support.runs import QUICK, SMALL_IMAGES, train_quickly
 from support.scenes import write_scene
 

@@ -18,7 +18,7 @@ from torch import distributed as dist
 from capsule_zoo._base.errors import InputError, RunError, logger, notice
 from capsule_zoo._base.files import StrPath, require_writable, user_path, write_json, write_text
 from capsule_zoo._base.progress import Progress, silent
-from capsule_zoo.reports.comparison_report import write_comparison_report
+from capsule_zoo.reports.pages.comparison import write_comparison_report
 from capsule_zoo.runs import folder as files
 from capsule_zoo.training.devices import choose_device
 from capsule_zoo.training.interrupts import Interrupted

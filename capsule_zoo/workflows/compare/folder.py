@@ -18,9 +18,9 @@ from capsule_zoo._base.files import (
 )
 from capsule_zoo.evaluation.metrics import FIGURES
 from capsule_zoo.evaluation.paired import paired_difference, spread, verdict
-from capsule_zoo.evaluation.tables import as_csv, as_markdown
 from capsule_zoo.registry.config import FORMAT_VERSION, SECTIONS, require_format
-from capsule_zoo.reports.privacy import hide_folders
+from capsule_zoo.reports.comparison_tables import as_csv, as_markdown
+from capsule_zoo.reports.pages.privacy import hide_folders
 from capsule_zoo.runs import folder as files
 from capsule_zoo.sources.fingerprints import is_same_data
 from capsule_zoo.workflows.compare.variants import Request, Variant

@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import json
 import os
 import re
 import shlex
@@ -16,13 +15,13 @@ from capsule_zoo._base.errors import InputError
 from capsule_zoo._base.yamlfiles import parse_value, plain
 from capsule_zoo.registry.config import COMPONENT_SECTIONS, Sections, merge, sections_from
 from capsule_zoo.registry.options import convert_option, option_key, settings_from
+from capsule_zoo.reports.comparison_tables import UNSET, format_varied_value
 from capsule_zoo.runs.flags import command_words, layers_from_arguments
 from capsule_zoo.sources.opening import DataSettings
 from capsule_zoo.training.settings import TrainSettings
 
 DEFAULT_SEEDS = 3
 MOST_RUNS = 10_000
-UNSET = "default"
 _EXAMPLE = "--vary routing=dynamic,em,uniform"
 _LONGEST_FOLDER = 80
 
@@ -58,7 +57,10 @@ class Variant:
     @property
     def name(self) -> str:
         """Such as ``routing=em, epochs=5``."""
-        return ", ".join(f"{k}={as_text(v)}" for k, v in self.options.items()) or "as given"
+        return (
+            ", ".join(f"{k}={format_varied_value(v)}" for k, v in self.options.items())
+            or "as given"
+        )
 
     @property
     def seed(self) -> int:
@@ -75,7 +77,8 @@ class Variant:
         """A file name that no other variant has, even where letter case is ignored."""
         slug = re.sub(r"[^a-z0-9._]+", "-", self.name.lower()).strip("-")
         is_whole = all(
-            re.fullmatch(r"[a-z0-9]+([.-][a-z0-9]+)*", as_text(v)) for v in self.options.values()
+            re.fullmatch(r"[a-z0-9]+([.-][a-z0-9]+)*", format_varied_value(v))
+            for v in self.options.values()
         )
         if is_whole and len(slug) <= _LONGEST_FOLDER:
             return slug
@@ -153,14 +156,14 @@ class Request:
                 words += [f"--{flag}", arguments.pop(flag)]
         words += command_words(merge(*layers_from_arguments(arguments)))
         for key, values in self.vary.items():
-            words += ["--vary", f"{key}={','.join(map(as_text, values))}"]
+            words += ["--vary", f"{key}={','.join(map(format_varied_value, values))}"]
         return shlex.join([*words, "--seeds", str(self.seeds)])
 
     def _variant(self, options: dict[str, Any]) -> Variant:
         return Variant(options, merge(*layers_from_arguments(_with(self.arguments, options))))
 
     def _require_variable(self, key: str, values: list[Any]) -> None:
-        texts = [as_text(value).lower() for value in values]
+        texts = [format_varied_value(value).lower() for value in values]
         if not values or len(set(texts)) < len(texts):
             raise InputError(f"--vary {key}: list each value once, as in {_EXAMPLE}.")
         if key in ("seed", "train.seed"):
@@ -171,13 +174,6 @@ class Request:
         clash = key in self.arguments or any(taken & _places(_with({}, {key: v})) for v in values)
         if clash:
             raise InputError(f"--vary {key}: that option is also set elsewhere. Give it once.")
-
-
-def as_text(value: Any) -> str:
-    """Return a value as it would be typed after ``--vary``."""
-    if value is None:
-        return UNSET
-    return value if isinstance(value, str) else json.dumps(value)
 
 
 def _with(arguments: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:

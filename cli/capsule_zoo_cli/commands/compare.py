@@ -71,7 +71,7 @@ def command(
     """Train variants over several seeds on the same splits, and say which differ."""
     arguments = o.call_arguments(locals())
     from capsule_zoo import compare
-    from capsule_zoo.evaluation.tables import tables
+    from capsule_zoo.reports.comparison_tables import tables
     from capsule_zoo.workflows.compare.variants import parse_vary
 
     arguments["vary"] = parse_vary(vary or ())

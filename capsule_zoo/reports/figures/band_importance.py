@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from capsule_zoo.reports.bands import BandAxis
-from capsule_zoo.reports.charts import BLUE
-from capsule_zoo.reports.figures import new_figure
-from capsule_zoo.reports.subject import NotApplicableError, Subject, lead, patches
+from capsule_zoo.reports.figures.canvas import new_figure
+from capsule_zoo.reports.figures.subject import NotApplicableError, Subject, lead, patches
+from capsule_zoo.reports.pages.charts import BLUE
 
 GROUPS = 16
 _RIDGE = 1e-6

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from torch.nn import functional as F
 
 from capsule_zoo.layers.routed import RoutedLayer
-from capsule_zoo.reports.charts import BLUE
-from capsule_zoo.reports.figures import new_figure, show
-from capsule_zoo.reports.subject import NotApplicableError, Subject
+from capsule_zoo.reports.figures.canvas import new_figure, show
+from capsule_zoo.reports.figures.subject import NotApplicableError, Subject
+from capsule_zoo.reports.pages.charts import BLUE
 
 MOST_PASSES, MOST_CHILDREN, MOST_CLASSES = 6, 48, 16
 

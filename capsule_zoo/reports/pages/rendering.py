@@ -3,6 +3,7 @@
 import base64
 import functools
 import io
+from importlib.metadata import version
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,13 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from numpy.typing import NDArray
 from PIL import Image
 
-import capsule_zoo
 from capsule_zoo._base.files import StrPath, write_text
 
 
 def write_page(path: StrPath, template: str, **values: Any) -> None:
     """Fill ``templates/<template>.html.template`` and write it."""
     page = _environment().get_template(f"{template}.html.template")
-    write_text(path, page.render(version=capsule_zoo.__version__, **values))
+    write_text(path, page.render(version=version("capsule-zoo"), **values))
 
 
 def inline_picture(rgb: NDArray[Any], *, lossy: bool = False) -> str:

@@ -1,29 +1,16 @@
-"""``explain``: the pictures of a saved run, as files or one by one as figures."""
+"""``explain``: the pictures of a saved run, as files."""
 
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from matplotlib.figure import Figure
-
 from capsule_zoo._base.errors import InputError, choices
 from capsule_zoo._base.files import WRITER, Output, StrPath, atomic_path, claim_outputs, user_path
 from capsule_zoo._base.progress import Progress, silent
-from capsule_zoo.reports.couplings import draw_couplings
-from capsule_zoo.reports.decoding import draw_perturbations, draw_reconstructions
-from capsule_zoo.reports.importance import draw_band_importance
-from capsule_zoo.reports.subject import NotApplicableError, Sample, open_subject
-from capsule_zoo.reports.votes import draw_votes
+from capsule_zoo.reports.figures import FIGURES
+from capsule_zoo.reports.figures.subject import NotApplicableError, Sample, open_subject
 from capsule_zoo.runs.folder import EXPLAIN, is_figure
 from capsule_zoo.runs.saved import model_file
-
-_PICTURES = {
-    "reconstructions": draw_reconstructions,
-    "perturbations": draw_perturbations,
-    "couplings": draw_couplings,
-    "votes": draw_votes,
-    "band-importance": draw_band_importance,
-}
 
 
 def explain(
@@ -50,10 +37,10 @@ def explain(
     """
     only = [only] if isinstance(only, str) else only
     for name in only:
-        if name not in _PICTURES:
-            raise InputError(f"--only {name}: no such picture. {choices(name, _PICTURES)}")
+        if name not in FIGURES:
+            raise InputError(f"--only {name}: no such picture. {choices(name, FIGURES)}")
     folder = model_file(run).parent / EXPLAIN if out is None else user_path(out)
-    wanted = {name: folder / f"{name}.png" for name in _PICTURES if name in only or not only}
+    wanted = {name: folder / f"{name}.png" for name in FIGURES if name in only or not only}
     written, skipped = {}, {}
     with claim_outputs([Output(path, is_figure) for path in wanted.values()], force=force):
         progress("Preparing", 0, None)
@@ -61,7 +48,7 @@ def explain(
         for done, (name, path) in enumerate(wanted.items()):
             progress("Drawing", done, len(wanted), name)
             try:
-                figure = _PICTURES[name](subject)
+                figure = FIGURES[name](subject)
             except NotApplicableError as reason:
                 skipped[name] = str(reason)
                 continue
@@ -72,28 +59,3 @@ def explain(
     if only and not written:
         raise InputError(f"{run}: " + " ".join(f"No {k}: {why}" for k, why in skipped.items()))
     return {"written": written, "skipped": skipped}
-
-
-def plot_reconstructions(run: StrPath, data: StrPath | None = None, **options: Any) -> Figure:
-    """Draw inputs beside what the decoder rebuilds. Options are those of ``explain``."""
-    return draw_reconstructions(open_subject(run, data, **options))
-
-
-def plot_perturbations(run: StrPath, data: StrPath | None = None, **options: Any) -> Figure:
-    """Draw what each dimension of the winning pose changes. Options are those of ``explain``."""
-    return draw_perturbations(open_subject(run, data, **options))
-
-
-def plot_couplings(run: StrPath, data: StrPath | None = None, **options: Any) -> Figure:
-    """Draw the couplings to the classes, pass by pass. Options are those of ``explain``."""
-    return draw_couplings(open_subject(run, data, **options))
-
-
-def plot_votes(run: StrPath, data: StrPath | None = None, **options: Any) -> Figure:
-    """Draw which parts of each input speak for the winner. Options are those of ``explain``."""
-    return draw_votes(open_subject(run, data, **options))
-
-
-def plot_band_importance(run: StrPath, data: StrPath | None = None, **options: Any) -> Figure:
-    """Draw which wavelengths a scene's model needs. Options are those of ``explain``."""
-    return draw_band_importance(open_subject(run, data, **options))

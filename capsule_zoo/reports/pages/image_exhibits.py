@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from capsule_zoo.evaluation.metrics import class_name
 from capsule_zoo.images import ImageSet
-from capsule_zoo.reports.page import inline_picture
+from capsule_zoo.reports.pages.rendering import inline_picture
 from capsule_zoo.runs.saved import Classifier
 
 _LONGEST_SIDE = 112

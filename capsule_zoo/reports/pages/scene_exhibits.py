@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from capsule_zoo.evaluation.metrics import class_name
 from capsule_zoo.maps.colours import Colour, palette
 from capsule_zoo.reports.bands import BandAxis, stretched
-from capsule_zoo.reports.charts import Line, line_chart
-from capsule_zoo.reports.page import inline_picture
+from capsule_zoo.reports.pages.charts import Line, line_chart
+from capsule_zoo.reports.pages.rendering import inline_picture
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.splits.split import Split
 

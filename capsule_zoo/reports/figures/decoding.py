@@ -15,10 +15,10 @@ from torch import Tensor
 
 from capsule_zoo.models.network import CapsuleNetwork
 from capsule_zoo.reports.bands import BandAxis
-from capsule_zoo.reports.charts import BLUE
-from capsule_zoo.reports.figures import new_figure, show
-from capsule_zoo.reports.image_exhibits import as_rgb
-from capsule_zoo.reports.subject import NotApplicableError, Subject
+from capsule_zoo.reports.figures.canvas import new_figure, show
+from capsule_zoo.reports.figures.subject import NotApplicableError, Subject
+from capsule_zoo.reports.pages.charts import BLUE
+from capsule_zoo.reports.pages.image_exhibits import as_rgb
 
 # The range and step of Figure 4 in Sabour, Frosst and Hinton (2017).
 OFFSETS = np.linspace(-0.25, 0.25, 11)

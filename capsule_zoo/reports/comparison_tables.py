@@ -2,21 +2,18 @@
 
 import csv
 import io
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from capsule_zoo.evaluation.paired import CONFIDENCE
-from capsule_zoo.workflows.compare.variants import as_text
+from capsule_zoo.evaluation.scoreboard import BASELINE_TITLES
 
 Summary = Mapping[str, Any]
 
+UNSET = "default"
 _ACCURACY = {"overall_accuracy": "OA %", "average_accuracy": "AA %", "kappa": "Kappa x100"}
-BASELINE_TITLES = {
-    "position_only": "Position only",
-    "svm": "Per-pixel SVM",
-    "smoothed_svm": "Smoothed SVM",
-}
 _ROUTING = {
     "coupling_entropy": ("Coupling entropy", 1, 3),
     "input_dependence": ("Input dependence", 1, 4),
@@ -33,6 +30,13 @@ class Table(NamedTuple):
     header: list[str]
     rows: list[list[str]]
     text_columns: int = 1
+
+
+def format_varied_value(value: Any) -> str:
+    """Return a value as it would be typed after ``--vary``."""
+    if value is None:
+        return UNSET
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def tables(summary: Summary) -> list[Table]:
@@ -95,7 +99,7 @@ def as_csv(summary: Summary) -> str:
     rows = []
     for variant in summary["variants"]:
         row = {"variant": variant["name"]}
-        row |= {key: as_text(value) for key, value in variant["options"].items()}
+        row |= {key: format_varied_value(value) for key, value in variant["options"].items()}
         row |= {"runs": variant["finished"], "parameters": variant["parameters"]}
         for part in ("mean", "low", "high"):
             row[f"difference_{part}"] = (variant["difference"] or {}).get(part)

@@ -10,10 +10,10 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from capsule_zoo.reports.bands import BandAxis, stretched
-from capsule_zoo.reports.couplings import record_routing
-from capsule_zoo.reports.figures import new_figure, show
-from capsule_zoo.reports.image_exhibits import as_rgb
-from capsule_zoo.reports.subject import NotApplicableError, Subject, lead
+from capsule_zoo.reports.figures.canvas import new_figure, show
+from capsule_zoo.reports.figures.couplings import record_routing
+from capsule_zoo.reports.figures.subject import NotApplicableError, Subject, lead
+from capsule_zoo.reports.pages.image_exhibits import as_rgb
 
 _COVERS_PER_SIDE = 7
 

@@ -5,17 +5,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 
 from capsule_zoo._base.files import StrPath
-from capsule_zoo._base.yamlfiles import plain
-from capsule_zoo.evaluation.tables import BASELINE_TITLES
-from capsule_zoo.reports import trust
-from capsule_zoo.reports.charts import BLUE, ORANGE, Line, line_chart
-from capsule_zoo.reports.image_exhibits import image_exhibits
-from capsule_zoo.reports.page import inline_picture, write_page
-from capsule_zoo.reports.privacy import hide_folders
-from capsule_zoo.reports.scene_exhibits import scene_exhibits
+from capsule_zoo._base.yamlfiles import format_yaml
+from capsule_zoo.evaluation.scoreboard import BASELINE_TITLES
+from capsule_zoo.reports.pages import trust
+from capsule_zoo.reports.pages.charts import BLUE, ORANGE, Line, line_chart
+from capsule_zoo.reports.pages.image_exhibits import image_exhibits
+from capsule_zoo.reports.pages.privacy import hide_folders
+from capsule_zoo.reports.pages.rendering import inline_picture, write_page
+from capsule_zoo.reports.pages.scene_exhibits import scene_exhibits
 from capsule_zoo.runs.saved import Classifier
 
 _LARGEST_TABLE = 30
@@ -52,7 +51,7 @@ def write_run_report(
         confusion=_confusion(test) if test else None,
         curves=_curves(history) if history else [],
         command=config["command"],
-        config=yaml.safe_dump(plain(config), sort_keys=False, allow_unicode=True),
+        config=format_yaml(config),
     )
 
 

@@ -5,10 +5,10 @@ from pathlib import PurePath
 from typing import Any
 
 from capsule_zoo._base.files import StrPath
-from capsule_zoo.evaluation.tables import tables
-from capsule_zoo.reports.charts import Axis
-from capsule_zoo.reports.page import write_page
-from capsule_zoo.reports.privacy import hide_folders
+from capsule_zoo.reports.comparison_tables import tables
+from capsule_zoo.reports.pages.charts import Axis
+from capsule_zoo.reports.pages.privacy import hide_folders
+from capsule_zoo.reports.pages.rendering import write_page
 
 Variant = Mapping[str, Any]
 Strip = tuple[str, list[float], list[float]]
