@@ -7,7 +7,8 @@ from pathlib import Path
 from capsule_zoo import registry
 from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo._base.files import user_path
-from capsule_zoo.images import ImageData, is_image_source, open_images
+from capsule_zoo.images import ImageData
+from capsule_zoo.images.opening import is_image_source, open_images
 from capsule_zoo.registry.components import Component, resolve
 from capsule_zoo.registry.config import Sections
 from capsule_zoo.scenes.io.band_files import is_pattern

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from capsule_zoo.images import Batch, ImageData, ImageSet, unit_range, warp
+from capsule_zoo.images import Batch, ImageData, ImageSet
+from capsule_zoo.images.augmentation import warp
+from capsule_zoo.images.samples import unit_range
 from capsule_zoo_datasets.crops import fixed_randomness, randomly_placed
 from capsule_zoo_datasets.mnist import MNIST
 

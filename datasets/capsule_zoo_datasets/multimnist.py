@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from capsule_zoo import InputError
-from capsule_zoo.images import Batch, ImageData, ImageSet, unit_range
+from capsule_zoo.images import Batch, ImageData, ImageSet
+from capsule_zoo.images.samples import unit_range
 from capsule_zoo_datasets.crops import fixed_randomness, randomly_placed
 from capsule_zoo_datasets.mnist import MNIST
 

@@ -6,7 +6,9 @@ import torch
 from safetensors.torch import save_file
 
 import capsule_zoo as cz
-from capsule_zoo.images import ImageAugmentSettings, ImageSamples, ImageSet
+from capsule_zoo.images import ImageSet
+from capsule_zoo.images.augmentation import ImageAugmentSettings
+from capsule_zoo.images.samples import ImageSamples
 from capsule_zoo.training.launch import joined
 from capsule_zoo.training.loop import Trainer
 from capsule_zoo.training.scoring import score_samples

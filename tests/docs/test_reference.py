@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import capsule_zoo as cz
-from capsule_zoo.images import ImageAugmentSettings
+from capsule_zoo.images.augmentation import ImageAugmentSettings
 from capsule_zoo.scenes.features.augment import AugmentSettings
 from capsule_zoo.scenes.features.preprocessing import PreprocessSettings
 from capsule_zoo.sources.opening import DataSettings

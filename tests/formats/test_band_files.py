@@ -11,7 +11,7 @@ from rasterio import Affine
 
 import capsule_zoo as cz
 from capsule_zoo._base.errors import InputError
-from capsule_zoo.images import is_image_source
+from capsule_zoo.images.opening import is_image_source
 from capsule_zoo.scenes import FileArray, inspect_scene
 from support.formats import UTM, crop, write_envi, write_tiff
 from support.runs import train_quickly

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 import capsule_zoo as cz
-from capsule_zoo.images import Batch, ImageAugmentSettings, ImageSamples, ImageSet, warp
-from capsule_zoo.images.augmentation import augmented
+from capsule_zoo.images import Batch, ImageSet
+from capsule_zoo.images.augmentation import ImageAugmentSettings, augmented, warp
+from capsule_zoo.images.samples import ImageSamples
 
 EVERYTHING = ImageAugmentSettings(
     shift=1, rotation=20, scale=0.1, flip=True, erase=2, brightness=0.1, contrast=0.1

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import capsule_zoo as cz
-from capsule_zoo.images import as_images, is_image_source, open_images
+from capsule_zoo.images import as_images
+from capsule_zoo.images.opening import is_image_source, open_images
 from capsule_zoo.images.sizing import choose_image_size
 from support.images import TINY_CNN, stripes
 

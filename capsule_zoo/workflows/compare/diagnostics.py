@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from capsule_zoo.contracts import Capsules
-from capsule_zoo.images import ImageAugmentSettings, ImageSamples
+from capsule_zoo.images.augmentation import ImageAugmentSettings
+from capsule_zoo.images.samples import ImageSamples
 from capsule_zoo.layers.routed import Recording, RoutedLayer, as_capsules
 from capsule_zoo.models.model import Model
 from capsule_zoo.registry.options import settings_from

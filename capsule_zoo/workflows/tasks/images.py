@@ -12,7 +12,9 @@ from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo._base.files import atomic_path
 from capsule_zoo._base.progress import Progress
 from capsule_zoo.evaluation.metrics import score
-from capsule_zoo.images import ImageAugmentSettings, ImageData, ImageSamples, ImageSet
+from capsule_zoo.images import ImageData, ImageSet
+from capsule_zoo.images.augmentation import ImageAugmentSettings
+from capsule_zoo.images.samples import ImageSamples
 from capsule_zoo.models.assembly import Blueprint
 from capsule_zoo.registry.config import Sections
 from capsule_zoo.registry.options import settings_from
