@@ -7,6 +7,8 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 from torch import Tensor, nn
 from torch.export import register_dataclass
 
+from capsule_zoo.registry import default_name
+
 InputShape = tuple[int, int, int]
 """Channels, height and width."""
 
@@ -113,7 +115,7 @@ class Routing(nn.Module):
             a child, or those at all the ``"positions"`` that see it.
     """
 
-    default_squash: ClassVar[str | None] = "standard"
+    default_squash: ClassVar[str | None] = default_name("squash")
     default_loss: ClassVar[str | Mapping[str, Any] | None] = None
     competition: ClassVar[Literal["window", "positions"]] = "window"
 

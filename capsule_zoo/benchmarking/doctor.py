@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-import capsule_zoo
 from capsule_zoo import registry
 from capsule_zoo._base.errors import InputError
 from capsule_zoo.benchmarking import machine
@@ -31,7 +30,7 @@ def diagnose() -> dict[str, Any]:
     checks = [*_c_checks(), *(check for device in devices for check in _checks(device))]
     return {
         "versions": {
-            "capsule-zoo": capsule_zoo.__version__,
+            "capsule-zoo": _version("capsule-zoo"),
             "python": platform.python_version(),
             **{name: _version(name) for name in _PACKAGES},
             "cuda": torch.version.cuda,

@@ -18,7 +18,7 @@ from capsule_zoo.contracts import InputShape
 from capsule_zoo.estimator.inputs import ImageLayout, as_pixels
 from capsule_zoo.images import ImageData, ImageSet
 from capsule_zoo.models.assembly import Blueprint
-from capsule_zoo.models.parts import SLOTS
+from capsule_zoo.registry import SLOTS
 from capsule_zoo.registry.components import Spec
 from capsule_zoo.registry.config import (
     Sections,
@@ -37,7 +37,7 @@ from capsule_zoo.training.devices import choose_device
 from capsule_zoo.training.loop import Trainer
 from capsule_zoo.training.seeding import own_randomness
 from capsule_zoo.training.world import World
-from capsule_zoo.workflows.plan import DEFAULT_MODELS, planned
+from capsule_zoo.workflows.plan import planned
 from capsule_zoo.workflows.tasks.images import ImageTask, score_images
 from capsule_zoo.workflows.tasks.interface import Task
 from capsule_zoo.workflows.tasks.scenes import SceneTask
@@ -114,7 +114,7 @@ class CapsuleClassifier(ClassifierMixin, BaseEstimator):
         is_scene = self.scene is not None
         backend = sections["train"]["backend"]
         blueprint = Blueprint.from_sections(
-            sections, default=DEFAULT_MODELS[is_scene], backend=backend, scene=is_scene
+            sections, data_kind="scene" if is_scene else "image", backend=backend
         )
         if blueprint.model.cls.for_scenes and not is_scene and samples.shape[1:] == (2,):
             raise InputError(

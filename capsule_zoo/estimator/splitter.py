@@ -10,14 +10,14 @@ from sklearn.model_selection import BaseCrossValidator, GroupKFold
 
 from capsule_zoo._base.errors import InputError
 from capsule_zoo.estimator.inputs import as_pixels
+from capsule_zoo.registry import default_name
 from capsule_zoo.registry.components import resolve
 from capsule_zoo.registry.options import settings_from
 from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
-from capsule_zoo.workflows.plan import DEFAULT_MODELS
 
 
 def _default_reach() -> int:
-    model = resolve("model", DEFAULT_MODELS[True]).cls
+    model = resolve("model", default_name("scene model")).cls
     settings = settings_from(PreprocessSettings, "preprocess", model.preprocessing)
     return settings.window // 2 + Preprocessor(1, settings).margin
 

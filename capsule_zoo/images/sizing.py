@@ -9,7 +9,7 @@ from capsule_zoo._base.memory import TRAINING_BYTES, measure_sample_bytes, total
 from capsule_zoo.contracts import InputShape
 from capsule_zoo.images.folders import survey_pictures
 from capsule_zoo.images.opening import is_image_source
-from capsule_zoo.models.assembly import DEFAULT_MODEL, Blueprint
+from capsule_zoo.models.assembly import Blueprint
 from capsule_zoo.models.summary import count_parameters
 from capsule_zoo.registry.config import Sections
 
@@ -31,7 +31,7 @@ def choose_image_size(source: StrPath, sections: Sections) -> tuple[int, int] | 
     height, width = (int(side) for side in np.median(sizes, axis=0))
     shares = [side / max(height, width) for side in _LONGER_SIDES if side < max(height, width)]
     smaller = [(max(1, round(height * share)), max(1, round(width * share))) for share in shares]
-    blueprint = Blueprint.from_sections(sections, default=DEFAULT_MODEL, scene=False)
+    blueprint = Blueprint.from_sections(sections, data_kind="image")
     chosen = (height, width)
     for size in [chosen, *smaller]:
         if not blueprint.fits((3, *size), classes):

@@ -10,6 +10,7 @@ from capsule_zoo._base.errors import InputError, TooSmallError
 from capsule_zoo.contracts import Capsules
 from capsule_zoo.convolution import FastConv2d
 from capsule_zoo.functional import length
+from capsule_zoo.registry import default_name
 from capsule_zoo.registry.components import Spec, resolve
 
 
@@ -47,7 +48,7 @@ class PrimaryCapsules(nn.Module):
         self.types, self.dim, self.activation = types, dim, activation
         channels = types * (dim + (activation == "sigmoid"))
         self.conv = FastConv2d(in_channels, channels, kernel_size, stride, groups=groups)
-        self.squash = resolve("squash", squash, default="standard").build(dim)
+        self.squash = resolve("squash", squash, default=default_name("squash")).build(dim)
 
     def output_grid(self, height: int, width: int) -> tuple[int, int]:
         """Return the rows and columns of capsules that a feature map of this size gives."""

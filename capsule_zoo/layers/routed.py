@@ -14,6 +14,7 @@ from capsule_zoo._base.errors import InputError, choices
 from capsule_zoo.contracts import Capsules, Compete, Routed, Routing, RoutingShape
 from capsule_zoo.functional import length, normalise
 from capsule_zoo.kernels import BACKENDS, Sweep, choose_backend
+from capsule_zoo.registry import default_name
 from capsule_zoo.registry.components import Component, Spec, as_section, resolve
 
 
@@ -52,7 +53,7 @@ class RoutedLayer(nn.Module):
             )
         if backend not in BACKENDS:
             raise InputError(f"Unknown backend '{backend}'. {choices(backend, BACKENDS)}")
-        chosen = resolve("routing", routing, default="dynamic")
+        chosen = resolve("routing", routing, default=default_name("routing"))
         chosen_squash = squash_for(chosen, squash)
         module = chosen_squash.build(shape.out_dim) if chosen_squash else nn.Identity()
         self.routing: Routing = chosen.build(shape, module)
@@ -169,7 +170,7 @@ def squash_for(routing: Component, squash: Spec | None) -> Component | None:
     if as_section("squash", squash):
         raise InputError(
             f"The routing '{routing.name}' uses no squash, so naming one would change nothing. "
-            "Leave the squash out, or use a routing that has one, such as 'dynamic'."
+            f"Leave the squash out, or use a routing with one, such as '{default_name('routing')}'."
         )
     return None
 

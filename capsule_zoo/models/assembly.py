@@ -11,12 +11,13 @@ from capsule_zoo._base.files import StrPath
 from capsule_zoo._base.memory import TRAINING_BYTES, require_memory
 from capsule_zoo.contracts import InputShape
 from capsule_zoo.models.model import Model
-from capsule_zoo.models.parts import SLOTS, Parts, choose_parts
+from capsule_zoo.models.parts import Parts, choose_parts
+from capsule_zoo.models.summary import count_parameters
+from capsule_zoo.registry import SLOTS, default_name
 from capsule_zoo.registry.components import Component, Spec, resolve
 from capsule_zoo.registry.config import Sections, merge, model_sections, sections_from
 from capsule_zoo.registry.options import convert_option
 
-DEFAULT_MODEL = "original-capsnet"
 _LARGEST_SUGGESTION = 128
 
 
@@ -29,17 +30,13 @@ class Blueprint:
 
     @classmethod
     def from_sections(
-        cls,
-        sections: Sections,
-        *,
-        default: str | None = None,
-        backend: str = "auto",
-        scene: bool | None = None,
+        cls, sections: Sections, *, data_kind: str | None = None, backend: str = "auto"
     ) -> "Blueprint":
-        """Resolve the component sections of a config; ``default`` is the model if it names none."""
+        """Resolve a config's components for a kind of data; by default, the model's usual one."""
+        default = default_name(f"{data_kind or 'image'} model")
         model = resolve("model", sections.get("model"), default=default)
-        scene = model.cls.for_scenes if scene is None else scene
-        return cls(model, choose_parts(model, sections, backend=backend, scene=scene))
+        data_kind = data_kind or model.cls.usual_data_kind()
+        return cls(model, choose_parts(model, sections, backend=backend, data_kind=data_kind))
 
     @property
     def components(self) -> dict[str, Component]:
@@ -54,53 +51,52 @@ class Blueprint:
         }
         return Blueprint(chosen.pop("model"), Parts(chosen, self.parts.backend))
 
-    def build(self, input_shape: InputShape, num_classes: int, *, training: bool = False) -> Model:
-        """Allocate the model, once a dry run has shown that it fits the input and the memory."""
-        if min(*input_shape, num_classes) < 1:
-            raise InputError(
-                "The input shape and the number of classes must be positive, but got "
-                f"{input_shape} and {num_classes}."
-            )
-        outline = self._outline(input_shape, num_classes)
-        if outline is not None:
-            count = sum(parameter.numel() for parameter in outline.parameters())
-            require_memory(
-                count * (TRAINING_BYTES if training else 4),
-                f"The model '{self.model.name}', with {count:,} parameters for this input,",
-                "Use a smaller input (for pictures: --set data.image_size=32), or fewer or "
-                "smaller capsules.",
-            )
+    def build(
+        self, input_shape: Sequence[int] | str | None, classes: int | None, training: bool = False
+    ) -> Model:
+        """Allocate the model, if it fits the input and the memory. None takes its own sizes."""
+        shape = self.model.cls.default_input_shape if input_shape is None else input_shape
+        classes = self.model.cls.default_num_classes if classes is None else classes
+        sizes: InputShape = convert_option(shape, InputShape, "input_shape")
+        count: int = convert_option(classes, int, "num_classes")
+        if min(*sizes, count) < 1:
+            raise InputError(f"The input shape {sizes} and the {count} classes must be positive.")
         try:
-            return self.model.build(input_shape, num_classes, self.parts)
+            parameters = count_parameters(self._build_without_storage(sizes, count))
+        except Exception:  # The real build says why.
+            parameters = 0
+        require_memory(
+            parameters * (TRAINING_BYTES if training else 4),
+            f"The model '{self.model.name}', with {parameters:,} parameters for this input,",
+            "Use a smaller input (for pictures: --set data.image_size=32), or fewer or smaller "
+            "capsules.",
+        )
+        try:
+            return self.model.build(sizes, count, self.parts)
         except TooSmallError as error:
-            raise InputError(self._too_small(input_shape, num_classes, error)) from error
+            raise InputError(self._describe_misfit(sizes, count, error)) from error
 
     def fits(self, input_shape: InputShape, num_classes: int) -> bool:
         """Whether an input of this shape is large enough for every kernel."""
         try:
-            with torch.device("meta"):
-                self.model.build(input_shape, num_classes, self.parts)
+            self._build_without_storage(input_shape, num_classes)
         except Exception as error:
             return not isinstance(error, TooSmallError)
         return True
 
-    def _outline(self, input_shape: InputShape, num_classes: int) -> Model | None:
-        """Build the model without storage; None if that fails, which the real build explains."""
-        try:
-            with torch.device("meta"):
-                return self.model.build(input_shape, num_classes, self.parts)
-        except Exception:
-            return None
+    def _build_without_storage(self, input_shape: InputShape, num_classes: int) -> Model:
+        with torch.device("meta"):
+            return self.model.build(input_shape, num_classes, self.parts)
 
-    def _too_small(self, input_shape: InputShape, num_classes: int, cause: Exception) -> str:
+    def _describe_misfit(self, input_shape: InputShape, num_classes: int, cause: Exception) -> str:
         channels, height, width = input_shape
         given = f"An input of {height}x{width} with {channels} channel(s)"
         for side in range(min(height, width) + 1, _LARGEST_SUGGESTION):
             if self.fits((channels, max(height, side), max(width, side)), num_classes):
                 return (
                     f"{given} is too small for the model '{self.model.name}': {cause}. "
-                    f"Use at least {side}x{side} (on a scene: --set preprocess.window={side | 1}), "
-                    "or smaller kernels."
+                    f"Use smaller kernels, or at least {side}x{side} (for patches: --set "
+                    f"preprocess.window={side | 1})."
                 )
         return (
             f"{given} does not suit the model '{self.model.name}': {cause}. Use other kernels or "
@@ -134,18 +130,4 @@ def create_model(
     """
     parts = dict(zip(SLOTS, (frontend, routing, squash, decoder, loss), strict=True))
     sections = merge(model_sections(name), sections_from({"model": options, **parts}))
-    blueprint = Blueprint.from_sections(sections, default=DEFAULT_MODEL, backend=backend)
-    return build_for(blueprint, input_shape, num_classes)
-
-
-def build_for(
-    blueprint: Blueprint, input_shape: Sequence[int] | str | None, num_classes: int | None
-) -> Model:
-    """Build for sizes as a user gives them, with the model's own for any left out."""
-    cls = blueprint.model.cls
-    shape = cls.default_input_shape if input_shape is None else input_shape
-    classes = cls.default_num_classes if num_classes is None else num_classes
-    return blueprint.build(
-        convert_option(shape, InputShape, "input_shape"),
-        convert_option(classes, int, "num_classes"),
-    )
+    return Blueprint.from_sections(sections, backend=backend).build(input_shape, num_classes)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from capsule_zoo._base.errors import InputError
 from capsule_zoo.contracts import InputShape, Loss, Output
 from capsule_zoo.models.parts import Parts
+from capsule_zoo.registry import default_name
 
 
 class Model(nn.Module):
@@ -24,7 +25,7 @@ class Model(nn.Module):
         rate_factors: By parameter name, multiples of the learning rate for those that need one.
     """
 
-    defaults: ClassVar[Mapping[str, str]] = {"loss": "cross-entropy"}
+    defaults: ClassVar[Mapping[str, str]] = {"loss": default_name("loss")}
     presets: ClassVar[Mapping[str, Mapping[str, Mapping[str, Any]]]] = {}
     default_input_shape: ClassVar[InputShape] = (1, 28, 28)
     default_num_classes: ClassVar[int] = 10
@@ -37,6 +38,11 @@ class Model(nn.Module):
         self.num_classes = num_classes
         self.rate_factors: dict[str, float] = {}
         self.loss: Loss = parts["loss"].build()
+
+    @classmethod
+    def usual_data_kind(cls) -> str:
+        """Return the kind of data that the model is built for when there is none at hand."""
+        return "scene" if cls.for_scenes else "image"
 
     @classmethod
     def recipe(cls, samples: int, classes: int) -> Mapping[str, Mapping[str, Any]]:

@@ -1,7 +1,6 @@
 """The common form of capsule models: front end, primary capsules, capsule layers, decoder."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from einops import rearrange
@@ -12,9 +11,9 @@ from capsule_zoo.functional import class_mask, has_class_columns
 from capsule_zoo.layers.conv import ConvCapsules
 from capsule_zoo.layers.primary import PrimaryCapsules
 from capsule_zoo.layers.routed import RoutedLayer
-from capsule_zoo.layers.stack import build_stack, keep_signal_alive
 from capsule_zoo.models.model import Model
 from capsule_zoo.models.parts import Parts
+from capsule_zoo.models.stack import build_stack, calibrate_weights
 
 # Votes routed at once while scanning, so that routings that store them stay within memory.
 _SCAN_VOTES = 1 << 23
@@ -26,6 +25,8 @@ class CapsuleNetwork(Model):
     Its activations are the scores. Where the squash leaves lengths without meaning, one linear
     map shared by all classes turns each pose into a logit.
     """
+
+    stack = staticmethod(build_stack)
 
     def __init__(
         self,
@@ -44,28 +45,7 @@ class CapsuleNetwork(Model):
         self.head = None if layers[-1].bounded else nn.Linear(dim, 1)
         self.decoder: Decoder = parts["decoder"].build(num_classes, dim, input_shape)
         if len(layers) > 1:
-            keep_signal_alive(input_shape, frontend, primary, layers)
-
-    @staticmethod
-    def stack(
-        parts: Parts,
-        primary: PrimaryCapsules,
-        features: InputShape,
-        hidden: Sequence[Mapping[str, Any]],
-        classes: tuple[int, int],
-        *,
-        matrix: bool = False,
-    ) -> list[RoutedLayer]:
-        """Return the layers that follow the primary capsules, each sized from the one before.
-
-        Args:
-            features: The shape of the feature map that the primary capsules read.
-            hidden: The layers before the class capsules, as a config file describes them.
-            classes: The number of class capsules, and their length.
-            matrix: Use matrix poses, and share the class layer's transforms across positions.
-        """
-        grid = primary.output_grid(*features[1:])
-        return build_stack(parts, primary.types, primary.dim, grid, hidden, classes, matrix=matrix)
+            calibrate_weights(input_shape, frontend, primary, layers)
 
     def forward(self, inputs: Tensor, labels: Tensor | None = None) -> Output:
         self.check_inputs(inputs)
@@ -104,10 +84,10 @@ class CapsuleNetwork(Model):
         cols = features.shape[3] - self.input_shape[2] + 1
         field = self.primary.everywhere(self.frontend(features))
         assert field.grid is not None
-        poses = self._windows(field.pose[0], field.grid, rows, cols)
-        activations = self._windows(field.activation[0, :, None], field.grid, rows, cols)
+        poses = self._view_windows(field.pose[0], field.grid, rows, cols)
+        activations = self._view_windows(field.activation[0, :, None], field.grid, rows, cols)
         grid = (poses.shape[3], poses.shape[4])
-        step = max(1, _SCAN_VOTES // (self._most_votes(grid) * cols))
+        step = max(1, _SCAN_VOTES // (self._count_most_votes(grid) * cols))
         scores = []
         for pose, activation in zip(poses.split(step), activations.split(step), strict=True):
             children = Capsules(
@@ -118,7 +98,7 @@ class CapsuleNetwork(Model):
             scores.append(self.classify(children).scores)
         return torch.cat(scores).unflatten(0, (rows, cols))
 
-    def _most_votes(self, grid: tuple[int, int]) -> int:
+    def _count_most_votes(self, grid: tuple[int, int]) -> int:
         """Return how many values the votes of one sample take in the largest layer."""
         sizes = []
         for layer in self.layers:
@@ -128,7 +108,7 @@ class CapsuleNetwork(Model):
             sizes.append(grid[0] * grid[1] * children * parents * dim)
         return max(sizes)
 
-    def _windows(self, field: Tensor, grid: tuple[int, int], rows: int, cols: int) -> Tensor:
+    def _view_windows(self, field: Tensor, grid: tuple[int, int], rows: int, cols: int) -> Tensor:
         """View a tile's capsules as those that each of its windows would have, without a copy."""
         stride = self.primary.conv.stride[0]
         tile = rearrange(field, "(t h w) d -> t h w d", h=grid[0], w=grid[1])

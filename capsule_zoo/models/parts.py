@@ -9,9 +9,8 @@ import torch
 from capsule_zoo._base.errors import InputError, TooSmallError
 from capsule_zoo.contracts import Frontend, InputShape, Routing
 from capsule_zoo.layers.routed import squash_for
+from capsule_zoo.registry import SLOTS, default_name
 from capsule_zoo.registry.components import Component, Spec, as_section, resolve
-
-SLOTS = ("frontend", "routing", "squash", "decoder", "loss")
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,9 @@ class Parts:
     @property
     def primary_squash(self) -> Component:
         """The squash for primary capsules, which need one even if the routing does not."""
-        return self.components.get("squash") or resolve("squash", None, default="standard")
+        return self.components.get("squash") or resolve(
+            "squash", None, default=default_name("squash")
+        )
 
     def build_frontend(self, input_shape: InputShape) -> tuple[Frontend, InputShape]:
         """Return the front end and the shape of the feature map that it gives."""
@@ -54,7 +55,7 @@ class Parts:
 
 
 def choose_parts(
-    model: Component, wanted: Mapping[str, Spec | None], *, backend: str, scene: bool
+    model: Component, wanted: Mapping[str, Spec | None], *, backend: str, data_kind: str
 ) -> Parts:
     """Fill a model's slots: the user's choice, else what the routing needs, else the model's."""
     defaults = dict(model.cls.defaults)
@@ -62,10 +63,7 @@ def choose_parts(
         defaults.setdefault("squash", Routing.default_squash)
     for kind in SLOTS:
         if kind not in defaults and as_section(kind, wanted.get(kind)):
-            raise InputError(
-                f"The model '{model.name}' has no {kind} to swap. Leave the {kind} out, or use a "
-                "capsule model such as 'original-capsnet' or 'hybrid-capsnet'."
-            )
+            raise InputError(f"The model '{model.name}' has no {kind} to swap. Leave it out.")
 
     def choose(kind: str, default: Spec | None = None, owner: Component = model) -> Component:
         return resolve(
@@ -74,7 +72,7 @@ def choose_parts(
             default=default or defaults[kind],
             prefer=owner.entry.provider,
             presets=model.cls.presets.get(kind),
-            scene=scene,
+            data_kind=data_kind,
         )
 
     chosen = {kind: choose(kind) for kind in ("frontend", "routing", "decoder") if kind in defaults}
@@ -88,14 +86,11 @@ def choose_parts(
         chosen["loss"] = choose("loss", routing.cls.default_loss, routing)
     else:
         chosen["loss"] = choose("loss")
-    _require_fitting_loss(chosen)
-    return Parts({kind: chosen[kind] for kind in SLOTS if kind in chosen}, backend)
-
-
-def _require_fitting_loss(chosen: Mapping[str, Component]) -> None:
     squash, loss = chosen.get("squash"), chosen["loss"]
     if squash is not None and loss.cls.needs_lengths and not squash.cls.bounded:
         raise InputError(
             f"The loss '{loss.name}' needs capsule lengths that vary between 0 and 1, which the "
-            f"squash '{squash.name}' does not give. Use --loss cross-entropy, or --squash standard."
+            f"squash '{squash.name}' does not give. Use --loss {default_name('loss')}, or "
+            f"--squash {default_name('squash')}."
         )
+    return Parts({kind: chosen[kind] for kind in SLOTS if kind in chosen}, backend)

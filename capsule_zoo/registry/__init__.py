@@ -1,33 +1,20 @@
 """Names to classes, lazily, over entry points. Nothing is imported until it is asked for."""
 
 import functools
-import inspect
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import metadata
-from typing import Any, TypeVar, overload
+from typing import Any
 
-import capsule_zoo
 from capsule_zoo._base.errors import InputError, choices
 from capsule_zoo.registry.docstrings import first_line, summary_from_source
 
-KINDS = (
-    "routing",
-    "squash",
-    "frontend",
-    "decoder",
-    "loss",
-    "model",
-    "dataset",
-    "reader",
-    "refiner",
-)
+SLOTS = ("frontend", "routing", "squash", "decoder", "loss")
+"""The kinds of component that a model is assembled from."""
+KINDS = (*SLOTS, "model", "dataset", "reader", "refiner")
 BUILT_IN = "capsule-zoo"
 LOCAL = "local"
 """The provider of classes that come from the running program and not from a distribution."""
-
-_T = TypeVar("_T", bound=type)
 
 
 @dataclass(frozen=True)
@@ -107,16 +94,13 @@ def find(kind: str, name: str, *, prefer: tuple[str, ...] = ()) -> Entry:
     known = entries(kind)
     provider, _, short = canonical(name).rpartition(":")
     matches = [e for e in known.values() if e.name == short and provider in ("", e.provider)]
-    if len(matches) == 1:
-        return matches[0]
     if not matches:
         if provider == LOCAL and (kind, short) in _unlisted:
             return _unlisted[kind, short]
         raise InputError(f"Unknown {kind} '{name}'. {choices(canonical(name), known)}")
-    for preferred in prefer:
-        for entry in matches:
-            if entry.provider == preferred:
-                return entry
+    preferred = [entry for provider in prefer for entry in matches if entry.provider == provider]
+    if preferred or len(matches) == 1:
+        return (preferred or matches)[0]
     names = " or ".join(entry.qualified_name for entry in matches)
     raise InputError(f"{len(matches)} plugins provide the {kind} '{short}'. Name one: {names}.")
 
@@ -138,11 +122,7 @@ def entry_for_class(kind: str, cls: type) -> Entry:
     return entry
 
 
-@overload
-def register(kind: str, name: str) -> Callable[[_T], _T]: ...
-@overload
-def register(kind: str, name: str, cls: _T) -> _T: ...
-def register(kind: str, name: str, cls: _T | None = None) -> _T | Callable[[_T], _T]:
+def register(kind: str, name: str, cls: type | None = None) -> Any:
     """Add a class to the registry for this process; without ``cls``, return a decorator.
 
     Registering a name again replaces the class, as running a notebook cell again should.
@@ -150,30 +130,33 @@ def register(kind: str, name: str, cls: _T | None = None) -> _T | Callable[[_T],
     kind, name = require_kind(kind), canonical(name)
     if not name or ":" in name:
         raise InputError(f"'{name}' cannot name a {kind}. Use letters, digits and hyphens.")
+    if cls is None:
+        return functools.partial(register, kind, name)
+    _require_subclass(kind, cls, repr(cls))
+    _registered[kind, name] = Entry(kind, name, LOCAL, None, cls)
+    return cls
 
-    def add(cls: _T) -> _T:
-        _require_subclass(kind, cls, repr(cls))
-        _registered[kind, name] = Entry(kind, name, LOCAL, None, cls)
-        return cls
 
-    return add if cls is None else add(cls)
+@functools.cache
+def default_name(role: str) -> str:
+    """Return the built-in that fills a role, such as "squash", where the user names none."""
+    for point in metadata.distribution(BUILT_IN).entry_points.select(group="capsule_zoo.defaults"):
+        return point.load()[role]
+    raise InputError(f"The installed entry points are out of date. Reinstall {BUILT_IN}.")
 
 
 @functools.cache
 def _installed(kind: str) -> tuple[Entry, ...]:
-    return tuple(
-        Entry(
-            kind,
-            canonical(point.name),
-            canonical(point.dist.name) if point.dist else "unknown",
-            point.dist.version if point.dist else None,
-            point,
-        )
-        for point in metadata.entry_points(group=f"capsule_zoo.{kind}")
-    )
+    found = []
+    for point in metadata.entry_points(group=f"capsule_zoo.{kind}"):
+        assert point.dist is not None
+        provider, version = canonical(point.dist.name), point.dist.version
+        found.append(Entry(kind, canonical(point.name), provider, version, point))
+    return tuple(found)
 
 
 def _require_subclass(kind: str, candidate: object, who: str) -> None:
-    base = getattr(capsule_zoo, kind.capitalize())
-    if not (inspect.isclass(candidate) and issubclass(candidate, base)):
-        raise InputError(f"{who} is not a {kind}. Derive it from capsule_zoo.{base.__name__}.")
+    # The base classes belong to higher layers, so they are known here by name only.
+    name, bases = kind.capitalize(), getattr(candidate, "__mro__", ())
+    if not any(b.__name__ == name and b.__module__.startswith("capsule_zoo.") for b in bases):
+        raise InputError(f"{who} is not a {kind}. Derive it from capsule_zoo.{name}.")

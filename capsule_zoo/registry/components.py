@@ -72,7 +72,7 @@ def resolve(
     default: Spec | None = None,
     prefer: str = registry.BUILT_IN,
     presets: Mapping[str, Mapping[str, Any]] | None = None,
-    scene: bool = False,
+    data_kind: str | None = None,
 ) -> Component:
     """Find a component and check its options.
 
@@ -82,14 +82,15 @@ def resolve(
         default: What to use if ``spec`` names nothing.
         prefer: The distribution that declared ``default``, should two provide that name.
         presets: Options by component name, applied before the user's.
-        scene: Whether to apply the class's ``scene_options`` before those.
+        data_kind: What the data is. The class's ``<data_kind>_options`` come before the presets.
     """
     if isinstance(spec, Component):
         return spec
     given, fallback = as_section(kind, spec), as_section(kind, default)
-    name, preferred = given.pop("name", None), None
+    name = given.pop("name", None)
+    preferred = (prefer, registry.BUILT_IN) if name is None else ()
     if name is None:
-        name, preferred = fallback.pop("name", None), (prefer, registry.BUILT_IN)
+        name = fallback.pop("name", None)
         given = fallback | given
     if isinstance(name, type):
         entry = registry.entry_for_class(kind, name)
@@ -97,10 +98,10 @@ def resolve(
         names = ", ".join(registry.list_components(kind))
         raise InputError(f"Options were given for a {kind}, but none is named. Name one: {names}.")
     else:
-        entry = registry.find(kind, str(name), prefer=preferred or ())
+        entry = registry.find(kind, str(name), prefer=preferred)
     cls = entry.load()
     # Presets are written for the declaring distribution's components and the built-in ones.
     known = entry.provider in (prefer, registry.BUILT_IN)
     preset = (presets or {}).get(entry.name, {}) if known else {}
-    for_scenes = getattr(cls, "scene_options", {}) if scene else {}
-    return Component(entry, cls, resolve_options(cls, kind, for_scenes, preset, given))
+    for_data = getattr(cls, f"{data_kind}_options", {})
+    return Component(entry, cls, resolve_options(cls, kind, for_data, preset, given))

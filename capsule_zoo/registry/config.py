@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from importlib import metadata
 from typing import Any
 
-import capsule_zoo
 from capsule_zoo import registry
 from capsule_zoo._base.errors import InputError, choices, notice
 from capsule_zoo._base.files import StrPath, user_path
@@ -15,7 +15,7 @@ from capsule_zoo.registry.components import Component, Spec, as_section
 from capsule_zoo.registry.options import option_key
 
 FORMAT_VERSION = 2
-MODEL_SECTIONS = ("model", "frontend", "routing", "squash", "decoder", "loss")
+MODEL_SECTIONS = ("model", *registry.SLOTS)
 COMPONENT_SECTIONS = (*MODEL_SECTIONS, "refiner", "dataset")
 SECTIONS = (*COMPONENT_SECTIONS, "data", "preprocess", "augment", "train")
 
@@ -24,7 +24,7 @@ Sections = dict[str, dict[str, Any]]
 # A saved config names every component. Those that were only defaults give way when the component
 # that chose them is swapped, so that `--config run/config.yaml --routing em` means what it says.
 _IMPLIED = "_implied"
-_CHOOSES = {"model": MODEL_SECTIONS[1:], "routing": ("squash", "loss")}
+_CHOOSES = {"model": registry.SLOTS, "routing": ("squash", "loss")}
 _OF_THE_LABELS = ("labels_key", "labels_crs", "index_base")
 _OF_THE_FILES = ("labels", *_OF_THE_LABELS, "cube_key", "axes", "directory")
 # Keys that a person would write at the top of a file, because they are flags.
@@ -126,20 +126,9 @@ def merge(*layers: Sections, same_data: bool = False) -> Sections:
     merged: Sections = {}
     for layer in layers:
         _drop_outdated_data(merged, layer.get("data", {}), same_data=same_data)
-        for section, given in layer.items():
-            before = merged.get(section, {})
-            if "name" in given and "name" in before:
-                if not _same_name(given["name"], before["name"]):
-                    del merged[section]
-                    if section == "model" and _IMPLIED in merged and "train" in merged:
-                        notice(
-                            "The saved run's train, augment and preprocess options also apply to "
-                            "the new model. For that model's own recipe, leave out --config."
-                        )
-                    for kind in _CHOOSES.get(section, ()):
-                        if merged.get(_IMPLIED, {}).pop(kind, False):
-                            del merged[kind]
-                merged.get(_IMPLIED, {}).pop(section, None)
+        for kind, given in layer.items():
+            if "name" in given and "name" in merged.get(kind, {}):
+                _drop_replaced(merged, kind, given["name"])
         for section, given in layer.items():
             merged[section] = merged.get(section, {}) | given
     return merged
@@ -169,8 +158,24 @@ def config_document(
         | {kind: component.section() for kind, component in components.items()}
         | {section: asdict(values) for section, values in settings.items()}
         | {"providers": providers}
-        | {"versions": {"capsule-zoo": capsule_zoo.__version__, "torch": metadata.version("torch")}}
+        | {"versions": {name: metadata.version(name) for name in (registry.BUILT_IN, "torch")}}
     )
+
+
+def _drop_replaced(merged: Sections, kind: str, name: object) -> None:
+    implied = merged.get(_IMPLIED, {})
+    implied.pop(kind, None)
+    if _same_name(name, merged[kind]["name"]):
+        return
+    del merged[kind]
+    if kind == "model" and _IMPLIED in merged and "train" in merged:
+        notice(
+            "The saved run's train, augment and preprocess options also apply to the new model. "
+            "For that model's own recipe, leave out --config."
+        )
+    for chosen in _CHOOSES.get(kind, ()):
+        if implied.pop(chosen, False):
+            del merged[chosen]
 
 
 def _drop_outdated_data(merged: Sections, given: Mapping[str, Any], *, same_data: bool) -> None:
@@ -212,23 +217,24 @@ def _same_name(first: object, second: object) -> bool:
 
 
 def _installed_name(kind: str, name: str, record: Mapping[str, Any]) -> str:
-    provider = str(record.get("distribution"))
+    provider, short = str(record.get("distribution")), registry.canonical(name)
     if ":" in name:
         return name
-    try:
+    with suppress(InputError):
         return registry.find(kind, f"{provider}:{name}").qualified_name
-    except InputError:
-        if provider != registry.LOCAL:
-            raise InputError(
-                f"it needs the {kind} '{name}' from the distribution {provider} "
-                f"{record.get('version')}, which does not provide it here. Install that plugin."
-            ) from None
-    if name not in registry.list_components(kind):
+    if provider != registry.LOCAL:
+        raise InputError(
+            f"it needs the {kind} '{name}' from the distribution {provider} "
+            f"{record.get('version')}, which does not provide it here. Install that plugin."
+        )
+    # A local class may since have become a plugin, but a built-in of its name is another class.
+    namesakes = [entry for entry in registry.entries(kind).values() if entry.name == short]
+    plugins = [entry for entry in namesakes if entry.provider != registry.BUILT_IN]
+    if len(plugins) != 1:
         raise InputError(
             f"it needs the {kind} '{name}', which was defined in the program that made it. "
             f"First call capsule_zoo.register('{kind}', '{name}', TheClass), or install it as a "
             "plugin of that name."
         )
-    entry = registry.find(kind, name)
-    notice(f"The {kind} '{name}' was a local class; using the one from {entry.provider}.")
-    return entry.qualified_name
+    notice(f"The {kind} '{name}' was a local class; using the one from {plugins[0].provider}.")
+    return plugins[0].qualified_name

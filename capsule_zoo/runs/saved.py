@@ -168,7 +168,8 @@ def _rebuild(header: Mapping[str, Any], path: Path, backend: str) -> Classifier:
     needed = ("format_version", "providers", "preprocess", *MODEL_SECTIONS)
     sections = saved_sections({key: config[key] for key in needed if key in config}, path)
     sensor = Sensor(**header["sensor"]) if header["sensor"] else None
-    blueprint = Blueprint.from_sections(sections, backend=backend, scene=sensor is not None)
+    data_kind = "image" if sensor is None else "scene"
+    blueprint = Blueprint.from_sections(sections, data_kind=data_kind, backend=backend)
     channels, height, width = header["network_input_shape"]
     network = blueprint.for_restoring().build((channels, height, width), len(header["class_ids"]))
     preprocessor = None

@@ -9,7 +9,7 @@ from capsule_zoo._base.errors import InputError
 from capsule_zoo._base.files import Output, StrPath, claim_outputs
 from capsule_zoo._base.yamlfiles import write_yaml
 from capsule_zoo.kernels import require_backend
-from capsule_zoo.models.assembly import DEFAULT_MODEL, Blueprint, build_for
+from capsule_zoo.models.assembly import Blueprint
 from capsule_zoo.models.summary import summarise
 from capsule_zoo.registry.components import Spec
 from capsule_zoo.registry.config import (
@@ -61,10 +61,10 @@ def build(
             stack.enter_context(files.claim_run(out, force=force, inputs=read))
         place = choose_device(device)
         require_backend(backend, place)
-        blueprint = Blueprint.from_sections(sections, default=DEFAULT_MODEL, backend=backend)
+        blueprint = Blueprint.from_sections(sections, backend=backend)
         with own_randomness(place):
             reseed(place, seed, "weights")
-            network = build_for(blueprint, input_shape, num_classes).to(place)
+            network = blueprint.build(input_shape, num_classes).to(place)
             summary = summarise(network)
         if out is not None:
             document = config_document(sections, blueprint.components, {})

@@ -12,9 +12,10 @@ import torch
 
 from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo.kernels import require_backend
-from capsule_zoo.models.assembly import DEFAULT_MODEL, Blueprint
+from capsule_zoo.models.assembly import Blueprint
 from capsule_zoo.models.model import Model
 from capsule_zoo.models.summary import backends_used
+from capsule_zoo.registry import default_name
 from capsule_zoo.registry.components import resolve
 from capsule_zoo.registry.config import Sections, config_document, merge
 from capsule_zoo.registry.options import settings_from
@@ -29,10 +30,6 @@ from capsule_zoo.training.world import World
 from capsule_zoo.workflows.tasks.images import ImageTask
 from capsule_zoo.workflows.tasks.interface import Task
 from capsule_zoo.workflows.tasks.scenes import SceneTask
-
-DEFAULT_MODELS = {True: "hybrid-capsnet", False: DEFAULT_MODEL}
-DEFAULT_DATA = {True: "indian-pines", False: "digits"}
-"""Both by whether the run is on a scene."""
 
 # What may differ when a run is resumed. That it is the same data is checked by its values.
 _MOVABLE = {
@@ -68,7 +65,7 @@ def plan_run(sections: Sections, world: World) -> Plan:
         found, dataset = open_data(data, sections, need_labels=not labels_in_split)
     is_scene = isinstance(found, Scene)
     blueprint = Blueprint.from_sections(
-        sections, default=DEFAULT_MODELS[is_scene], backend=train.backend, scene=is_scene
+        sections, data_kind="scene" if is_scene else "image", backend=train.backend
     )
     components = blueprint.components | ({"dataset": dataset} if dataset else {})
     task: Task
@@ -146,7 +143,7 @@ def require_same_run(saved: Mapping[str, Any], now: Mapping[str, Any], origin: o
 def _default_source(sections: Sections) -> str:
     if "name" in sections.get("dataset", {}):
         return str(sections["dataset"]["name"])
-    named = "name" in sections.get("model", {})
-    source = DEFAULT_DATA[named and resolve("model", sections["model"]).cls.for_scenes]
+    model = resolve("model", sections.get("model"), default=default_name("image model"))
+    source = default_name(f"{model.cls.usual_data_kind()} dataset")
     notice(f"No --data was given, so the built-in '{source}' is used.")
     return source

@@ -109,7 +109,7 @@ def test_decoders_rebuild_any_shape(name, shape):
 
 @pytest.mark.parametrize("name", ["mlp", "deconv"])
 def test_decoders_learn_a_patch_outside_zero_to_one(name):
-    decoder = resolve("decoder", name, scene=True).build(3, 4, (6, 5, 5))
+    decoder = resolve("decoder", name, data_kind="scene").build(3, 4, (6, 5, 5))
     poses, patches = torch.randn(2, 3, 4), 2 * torch.randn(2, 6, 5, 5)
     optimizer = torch.optim.Adam(decoder.parameters(), lr=5e-3, fused=True)
     for _ in range(100):

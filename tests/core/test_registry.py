@@ -139,6 +139,25 @@ def test_saved_model_names_the_distribution_that_it_misses(install, cli, tmp_pat
         cz.load(tmp_path / "built")
 
 
+def test_a_built_in_never_stands_in_for_a_local_class_of_its_name(own_registry, tmp_path):
+    class Half(cz.Squash):
+        def forward(self, poses):
+            return poses.tanh() / self.dim
+
+    build("efficient-capsnet", squash=Half, out=tmp_path / "built")
+    assert type(cz.load(tmp_path / "built").network.primary.squash) is Half
+    registry._unlisted.clear()
+    with pytest.raises(cz.InputError, match="squash 'half', which was defined in the program"):
+        cz.load(tmp_path / "built")
+
+
+def test_every_default_is_an_installed_component():
+    from capsule_zoo_plugins import DEFAULTS
+
+    for role in DEFAULTS:
+        assert registry.default_name(role) in cz.list_components(role.split()[-1])
+
+
 def test_register_as_call_and_decorator(own_registry):
     @cz.register("squash", "My_Own")
     class First(cz.Squash): ...

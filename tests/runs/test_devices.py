@@ -29,7 +29,10 @@ def test_forward_on_fake_cuda_tensors(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_whole_training_step_stays_on_the_device_and_reads_no_value(name):
     """On ``meta``, a stray CPU tensor and any wait for a value both raise."""
-    world, blueprint = World(torch.device("meta")), Blueprint.from_sections({}, default=name)
+    world, blueprint = (
+        World(torch.device("meta")),
+        Blueprint.from_sections({"model": {"name": name}}),
+    )
     if blueprint.model.cls.for_scenes:
         task = SceneTask(make_scene(), DataSettings(), blueprint, {}, seed=0)
     else:

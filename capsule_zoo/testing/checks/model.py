@@ -45,8 +45,8 @@ class _Model(modules.Subject):
 
     @cached_property
     def blueprint(self) -> Blueprint:
-        scene = self.model.cls.for_scenes
-        return Blueprint(self.model, choose_parts(self.model, {}, backend="auto", scene=scene))
+        kind = self.model.cls.usual_data_kind()
+        return Blueprint(self.model, choose_parts(self.model, {}, backend="auto", data_kind=kind))
 
     def build(self) -> Model:
         return self.blueprint.build(self.shape, CLASSES)

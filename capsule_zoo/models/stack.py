@@ -4,24 +4,22 @@ import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from capsule_zoo._base.errors import InputError, TooSmallError
+from capsule_zoo._base.errors import InputError
 from capsule_zoo.contracts import InputShape, Squash
 from capsule_zoo.layers.conv import ConvCapsules
 from capsule_zoo.layers.dense import DenseCapsules
 from capsule_zoo.layers.primary import PrimaryCapsules
 from capsule_zoo.layers.routed import RoutedLayer
+from capsule_zoo.models.parts import Parts
 from capsule_zoo.registry.components import Component, Spec, resolve
 from capsule_zoo.registry.options import settings_from
 
-if TYPE_CHECKING:
-    from capsule_zoo.models.parts import Parts
-
-# Above a length of one half, the standard squash damps changes of scale and does not square them.
+# Above a length of one half, the usual squash damps changes of scale and does not square them.
 _HIDDEN_LENGTH = 0.65
 _CLASS_LENGTH = 0.2
 _RESCALINGS = 8
@@ -35,11 +33,8 @@ class LayerSettings:
         kind: A capsule convolution, or a layer in which every child votes for every parent.
         types: The number of capsules; in a convolution, at each position.
         dim: Their length; by default that of the layer before.
-        kernel_size: A convolution's window; 3 by default.
-        stride: Its step; 1 by default.
-        padding: Its border of empty capsules; none by default.
-        routing: A name, or a mapping with options, in place of the model's routing.
-        squash: Likewise.
+        kernel_size: A convolution's window, which ``stride`` and ``padding`` go with.
+        routing: A name, or a mapping with options, in place of the model's. Likewise ``squash``.
     """
 
     kind: Literal["conv", "dense"]
@@ -51,89 +46,80 @@ class LayerSettings:
     routing: Any = None
     squash: Any = None
 
-    @property
-    def window(self) -> dict[str, Any]:
-        """Those arguments of a convolution's window that were given."""
-        given = {"kernel_size": self.kernel_size, "stride": self.stride, "padding": self.padding}
-        return {name: value for name, value in given.items() if value is not None}
-
 
 def build_stack(
-    parts: "Parts",
-    types: int,
-    dim: int,
-    grid: tuple[int, int] | None,
+    parts: Parts,
+    primary: PrimaryCapsules,
+    features: InputShape,
     hidden: Sequence[Mapping[str, Any]],
     classes: tuple[int, int],
     *,
-    matrix: bool,
+    matrix: bool = False,
 ) -> list[RoutedLayer]:
-    """Return the hidden layers and the class layer, for children of this kind on this grid."""
+    """Return the layers that follow the primary capsules, each sized from the one before.
+
+    Args:
+        features: The shape of the feature map that the primary capsules read.
+        hidden: The layers before the class capsules, as a config file describes them.
+        classes: The number of class capsules, and their length.
+        matrix: Use matrix poses, and share the class layer's transforms across positions.
+    """
+    types, dim = primary.types, primary.dim
+    grid: tuple[int, int] | None = primary.output_grid(*features[1:])
     layers: list[RoutedLayer] = []
     for index, description in enumerate(hidden):
         where = f"model.layers[{index}]"
+        if not {"kind", "types"} <= {str(key).lower() for key in description}:
+            raise InputError(f"{where}: a layer needs its kind and types: {{kind: conv, types: 8}}")
+        settings = settings_from(LayerSettings, where, description)
         try:
-            settings = _settings(description, where)
-            layer = _hidden_layer(parts, settings, types, dim, grid, matrix=matrix)
-        except TooSmallError:
-            raise
+            layer = _build_layer(parts, settings, (types, dim), grid, matrix)
         except InputError as error:
-            raise InputError(str(error) if where in str(error) else f"{where}: {error}") from error
+            raise InputError(f"{where}: {error}") from error
         layers.append(layer)
         types, dim = layer.shape.out_capsules, layer.shape.out_dim
         grid = layer.output_grid(*grid) if grid and isinstance(layer, ConvCapsules) else None
-    shared = grid if matrix else None
-    last = DenseCapsules(
-        types * math.prod(grid or ()),
-        dim,
-        *classes,
-        **parts.layer_options,
-        matrix=matrix,
-        grid=shared,
+    options = parts.layer_options
+    if matrix and grid:
         # A routing with a squash sums its votes, so their coordinates alone would saturate it.
-        coordinates=shared is not None and "squash" not in parts.components,
-    )
-    return [*layers, last]
+        options |= {"grid": grid, "coordinates": "squash" not in parts.components}
+    children = types * math.prod(grid or ())
+    return [*layers, DenseCapsules(children, dim, *classes, **options, matrix=matrix)]
 
 
-def _settings(description: Mapping[str, Any], where: str) -> LayerSettings:
-    if not {"kind", "types"} <= {str(key).lower() for key in description}:
-        raise InputError("a layer needs its kind and types, as in {kind: conv, types: 8}.")
-    return settings_from(LayerSettings, where, description)
-
-
-def _hidden_layer(
-    parts: "Parts",
+def _build_layer(
+    parts: Parts,
     settings: LayerSettings,
-    types: int,
-    dim: int,
+    children: tuple[int, int],
     grid: tuple[int, int] | None,
-    *,
     matrix: bool,
 ) -> RoutedLayer:
     options: dict[str, Any] = parts.layer_options | {"matrix": matrix}
-    routing = options["routing"] = _instead_of(parts["routing"], "routing", settings.routing)
+    routing = options["routing"] = _replace_part(parts["routing"], settings.routing)
     if routing.cls.default_squash != parts["routing"].cls.default_squash or not options["squash"]:
         options["squash"] = settings.squash
     else:
-        options["squash"] = _instead_of(options["squash"], "squash", settings.squash)
+        options["squash"] = _replace_part(options["squash"], settings.squash)
+    types, dim = children
     out_dim = dim if settings.dim is None else settings.dim
+    window = {name: getattr(settings, name) for name in ("kernel_size", "stride", "padding")}
+    window = {name: value for name, value in window.items() if value is not None}
     if settings.kind == "dense":
-        if settings.window:
-            raise InputError(f"a dense layer has no {' or '.join(settings.window)}. Remove that.")
+        if window:
+            raise InputError(f"a dense layer has no {' or '.join(window)}. Remove that.")
         return DenseCapsules(types * math.prod(grid or ()), dim, settings.types, out_dim, **options)
     if grid is None:
         raise InputError("a convolution needs a grid, which a dense layer has lost. Swap the two.")
-    return ConvCapsules(types, dim, settings.types, out_dim, **settings.window, **options)
+    return ConvCapsules(types, dim, settings.types, out_dim, **window, **options)
 
 
-def _instead_of(usual: Component, kind: str, spec: Spec | None) -> Component:
+def _replace_part(usual: Component, spec: Spec | None) -> Component:
     """Resolve a layer's own choice. The model's component keeps the model's other options."""
-    return resolve(kind, spec, default=usual, presets={usual.name: usual.options})
+    return resolve(usual.entry.kind, spec, default=usual, presets={usual.name: usual.options})
 
 
 @torch.no_grad()
-def keep_signal_alive(
+def calibrate_weights(
     input_shape: InputShape,
     frontend: nn.Module,
     primary: PrimaryCapsules,
@@ -141,7 +127,7 @@ def keep_signal_alive(
 ) -> None:
     """Scale fresh weights, layer by layer, so that a random input gives capsules of a useful size.
 
-    A squash shrinks short capsules, the standard one quadratically, and a mean of unrelated votes
+    A squash shrinks short capsules, the usual one quadratically, and a mean of unrelated votes
     is far shorter than one of them. So a few layers that each start well on their own leave
     neither signal nor gradient.
     """
@@ -149,16 +135,17 @@ def keep_signal_alive(
         return
     features = copy.deepcopy(frontend)(torch.rand(2, *input_shape))
     for _ in range(_RESCALINGS):
-        factor = _factor(primary.squash, primary(features).pose, _HIDDEN_LENGTH)
+        factor = _step_towards(primary.squash, primary(features).pose, _HIDDEN_LENGTH)
         primary.conv.weight.mul_(factor)
     children = primary(features)
     for layer in layers:
         wanted = _CLASS_LENGTH if layer is layers[-1] else _HIDDEN_LENGTH
         # A copy, so that a routing's batch statistics do not move.
         trial = copy.deepcopy(layer)
-        if isinstance(trial.routing.squash, Squash):
+        squash = trial.routing.squash
+        if isinstance(squash, Squash):
             for _ in range(_RESCALINGS):
-                trial.weight.mul_(_factor(trial.routing.squash, trial(children).pose, wanted))
+                trial.weight.mul_(_step_towards(squash, trial(children).pose, wanted))
         else:
             # The votes get the size that the routing's own start gives to children of length 1.
             trial.weight.div_(children.pose.square().sum(dim=-1).mean().sqrt().clamp(min=1e-4))
@@ -166,7 +153,7 @@ def keep_signal_alive(
         children = trial(children)
 
 
-def _factor(squash: nn.Module, poses: Tensor, wanted: float) -> Tensor | float:
+def _step_towards(squash: nn.Module, poses: Tensor, wanted: float) -> Tensor | float:
     """Return a step towards the wanted length, for a squash whose lengths say something."""
     if not squash.bounded:
         return 1.0
