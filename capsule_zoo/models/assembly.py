@@ -95,8 +95,8 @@ class Blueprint:
             if self.fits((channels, max(height, side), max(width, side)), num_classes):
                 return (
                     f"{given} is too small for the model '{self.model.name}': {cause}. "
-                    f"Use smaller kernels, or at least {side}x{side} (for patches: --set "
-                    f"preprocess.window={side | 1})."
+                    f"Use at least {side}x{side} (for patches: --set "
+                    f"preprocess.window={side | 1}), or smaller kernels."
                 )
         return (
             f"{given} does not suit the model '{self.model.name}': {cause}. Use other kernels or "

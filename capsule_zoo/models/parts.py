@@ -32,9 +32,7 @@ class Parts:
     @property
     def primary_squash(self) -> Component:
         """The squash for primary capsules, which need one even if the routing does not."""
-        return self.components.get("squash") or resolve(
-            "squash", None, default=default_name("squash")
-        )
+        return resolve("squash", self.components.get("squash"), default=default_name("squash"))
 
     def build_frontend(self, input_shape: InputShape) -> tuple[Frontend, InputShape]:
         """Return the front end and the shape of the feature map that it gives."""
