@@ -6,14 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from capsule_zoo._base.text import class_name
+
 Score = dict[str, Any]
 
-FIGURES = {"overall_accuracy": "OA", "average_accuracy": "AA", "kappa": "kappa"}
-
-
-def class_name(class_id: int, class_names: Mapping[int, str]) -> str:
-    """Return a class's name, or ``class 7`` for one that has none."""
-    return class_names.get(class_id) or f"class {class_id}"
+FIGURES = {"overall_accuracy": "OA %", "average_accuracy": "AA %", "kappa": "Kappa x100"}
 
 
 def score(

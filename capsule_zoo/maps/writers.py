@@ -11,7 +11,7 @@ import numpy as np
 
 from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo._base.files import WRITER, Output, StrPath, atomic_path, begins_with, user_path
-from capsule_zoo.evaluation.metrics import class_name
+from capsule_zoo._base.text import class_name
 from capsule_zoo.maps import envi
 from capsule_zoo.maps.colours import palette
 from capsule_zoo.maps.crs import map_crs

@@ -39,7 +39,7 @@ def format_varied_value(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def tables(summary: Summary) -> list[Table]:
+def list_tables(summary: Summary) -> list[Table]:
     """Return the results, then those of the further tables that have something to show."""
     variants, seeds = summary["variants"], len(summary["seeds"])
     present = _figure_names(summary)
@@ -79,7 +79,7 @@ def tables(summary: Summary) -> list[Table]:
 def as_markdown(summary: Summary) -> str:
     """Return the tables, the verdict and the command."""
     lines = []
-    for title, header, rows, words in tables(summary):
+    for title, header, rows, words in list_tables(summary):
         rule = ["---"] * words + ["---:"] * (len(header) - words)
         escaped = [[_escaped(cell) for cell in row] for row in rows]
         lines += [

@@ -8,7 +8,7 @@ from capsule_zoo.registry.docstrings import description
 from capsule_zoo.registry.options import REQUIRED, describe, options_of
 
 
-def listing(kind: str | None = None) -> dict[str, list[dict[str, Any]]]:
+def list_catalogue(kind: str | None = None) -> dict[str, list[dict[str, Any]]]:
     """Return the components of one kind or all, without importing any."""
     kinds = registry.KINDS if kind is None else (registry.require_kind(kind),)
     return {
@@ -20,7 +20,7 @@ def listing(kind: str | None = None) -> dict[str, list[dict[str, Any]]]:
     }
 
 
-def details(kind: str, name: str) -> dict[str, Any]:
+def describe_component(kind: str, name: str) -> dict[str, Any]:
     """Return a component's origin, description, declarations and options."""
     entry = registry.find(kind, name)
     cls = entry.load()

@@ -4,14 +4,10 @@ import json
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Annotated
 
-import typer
 from rich import box
 from rich.console import Console
 from rich.table import Table
-
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as one JSON document.")]
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -49,8 +45,12 @@ def print_table(
     """Print a table. The first ``text_columns`` align left, and the figures after them right."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for index, name in enumerate(header):
-        justify_left = index < text_columns
-        table.add_column(name, justify="left" if justify_left else "right", overflow="fold")
+        table.add_column(name, justify="left" if index < text_columns else "right", overflow="fold")
     for row in rows:
         table.add_row(*(printable(cell) for cell in row))
-    console().print(table)
+    console().print(table, "")
+
+
+def format_shape(shape: Iterable[int]) -> str:
+    """Return a shape as ``145 x 145 x 200``."""
+    return " x ".join(map(str, shape))

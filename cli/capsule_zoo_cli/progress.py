@@ -2,19 +2,27 @@
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
 from rich import progress as bars
 
 from capsule_zoo._base.progress import Progress
 from capsule_zoo_cli.console import console, tell
 
+Result = TypeVar("Result")
 _SECONDS_PER_LINE = 30
 
 
+def call_with_progress(function: Callable[..., Result], arguments: Mapping[str, Any]) -> Result:
+    """Call a function of the library, and show how it advances."""
+    with show_progress() as progress:
+        return function(**arguments, progress=progress)
+
+
 @contextmanager
-def showing_progress() -> Iterator[Progress]:
+def show_progress() -> Iterator[Progress]:
     """Yield the ``progress`` argument for a library call."""
     if not sys.stderr.isatty():
         yield _Lines()

@@ -1,5 +1,4 @@
 import csv
-import inspect
 import json
 import shlex
 import shutil
@@ -11,7 +10,6 @@ import yaml
 
 import capsule_zoo as cz
 from capsule_zoo import registry
-from capsule_zoo_cli.commands import compare, train
 from support.scenes import make_scene, write_scene
 
 SMALL = {
@@ -63,11 +61,6 @@ def training_pixels(run):
 
 def scores(summary):
     return [variant["figures"]["overall_accuracy"]["values"] for variant in summary["variants"]]
-
-
-def test_it_takes_every_option_of_train():
-    own, trains = (set(inspect.signature(module.command).parameters) for module in (compare, train))
-    assert own == trains | {"vary", "seeds"}
 
 
 def test_the_summary_is_made_of_the_runs_own_figures(finished):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from capsule_zoo._base.errors import InputError
 from capsule_zoo._base.files import StrPath
-from capsule_zoo.evaluation.metrics import class_name
+from capsule_zoo._base.text import class_name
 from capsule_zoo.images import ImageData
 from capsule_zoo.images.samples import unit_range
 from capsule_zoo.maps.figure import legible

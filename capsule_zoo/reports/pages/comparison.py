@@ -5,7 +5,7 @@ from pathlib import PurePath
 from typing import Any
 
 from capsule_zoo._base.files import StrPath
-from capsule_zoo.reports.comparison_tables import tables
+from capsule_zoo.reports.comparison_tables import list_tables
 from capsule_zoo.reports.pages.charts import Axis
 from capsule_zoo.reports.pages.privacy import hide_folders
 from capsule_zoo.reports.pages.rendering import write_page
@@ -31,7 +31,7 @@ def write_comparison_report(path: StrPath, summary: Mapping[str, Any]) -> None:
             for key in ("model", "split")
             if {variant[key] for variant in variants} == {variants[0][key]} - {None}
         },
-        tables=tables(summary),
+        tables=list_tables(summary),
         charts=[chart for chart in (_accuracies(variants), _differences(variants)) if chart],
     )
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from capsule_zoo.evaluation.metrics import class_name
+from capsule_zoo._base.text import class_name
 from capsule_zoo.images import ImageSet
 from capsule_zoo.reports.pages.rendering import inline_picture
 from capsule_zoo.runs.saved import Classifier

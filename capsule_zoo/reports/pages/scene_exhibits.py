@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from capsule_zoo.evaluation.metrics import class_name
+from capsule_zoo._base.text import class_name
 from capsule_zoo.maps.colours import Colour, palette
 from capsule_zoo.reports.bands import BandAxis, stretched
 from capsule_zoo.reports.pages.charts import Line, line_chart

@@ -1,1 +1,1 @@
-"""One module per command, each with a ``command`` function and its help ``PANEL``."""
+"""The commands, by topic. Each imports the library only when it runs, so ``--help`` is quick."""

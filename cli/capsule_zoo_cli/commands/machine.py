@@ -1,0 +1,117 @@
+"""``bench`` and ``doctor``."""
+
+from typing import Any
+
+import typer
+
+from capsule_zoo_cli import options as shared
+from capsule_zoo_cli.console import print_json, print_table, say
+from capsule_zoo_cli.declaring import Commands, argument, option, switch
+from capsule_zoo_cli.progress import call_with_progress
+
+commands = Commands("This machine")
+
+_BASELINES = {
+    "layer": "einsum with every vote in memory",
+    "step": "the same model with torch's convolutions and einsum routing",
+    "convolution": "torch's own convolution",
+}
+
+
+@commands.add(
+    "bench",
+    argument(
+        "suite",
+        "`layer` (routing), `step` (a whole training step) or `convolution`.",
+        default="layer",
+        metavar="[WHAT]",
+        autocompletion=lambda: list(_BASELINES),
+    ),
+    option(
+        "--case",
+        "NAME",
+        "A layer: mnist, hybrid, 4608-children, 100-parents, or sizes as in `1152x8:10x16`. A "
+        "step: a model's name. A convolution: first or primary. Repeatable.",
+        list[str],
+        name="names",
+    ),
+    option("--batch --batch-size", "N", "Repeatable; 1, 16 and 128.", list[int], name="batches"),
+    option("--backend", "NAME", "Repeatable; all for a layer.", list[str], name="backends"),
+    switch("--baseline/--no-baseline", "Measure plain torch too.", name="baseline", default=True),
+    option("--rounds", "N", "Turns that each backend takes.", int, default=3),
+    shared.DEVICE,
+    shared.JSON,
+)
+def bench(as_json: bool, **arguments: Any) -> None:
+    """Measure this machine's speed and memory, backend by backend, beside plain torch."""
+    from capsule_zoo.benchmarking.bench import bench
+
+    result = call_with_progress(bench, arguments)
+    if as_json:
+        print_json(result)
+        return
+    machine, rows, suite = result["machine"], result["rows"], arguments["suite"]
+    say(f"{machine['name']} ({machine['detail']}), torch {machine['torch']}, float32", style="bold")
+    say(f"Best matrix product (GEMM): {machine['gemm_gflops']:,.0f} GFLOP/s")
+    say(f"Baseline: {_BASELINES[suite]}\n" if arguments["baseline"] else "")
+    for name, shape in dict.fromkeys((row["case"], row["shape"]) for row in rows):
+        say(name if name == shape else f"{name}, {shape}", style="bold")
+        _print_case([row for row in rows if row["case"] == name], suite)
+
+
+@commands.add("doctor", shared.JSON)
+def doctor(as_json: bool) -> None:
+    """Show versions and devices, check every backend, and name plugins that fail to load.
+
+    Exits with 1 if a kernel fails its check.
+    """
+    from capsule_zoo.benchmarking.doctor import diagnose
+
+    found = diagnose()
+    if as_json:
+        print_json(found)
+    else:
+        _print_diagnosis(found)
+    if not found["passed"]:
+        raise typer.Exit(1)
+
+
+def _print_case(rows: list[dict[str, Any]], suite: str) -> None:
+    columns = {
+        "forward_ms": ("Forward ms", "{:,.1f}"),
+        "training_ms": ("Step ms" if suite == "step" else "+ backward ms", "{:,.1f}"),
+        "speedup": ("Speed-up", "{:.1f}x"),
+        "peak_mb": ("Peak MB", "{:,.0f}"),
+        "gemm_share": ("Of GEMM", "{:.0%}"),
+    }
+    shown = [key for key in columns if any(row[key] is not None for row in rows)]
+    cells = [
+        [row["backend"], row["batch"]]
+        + ["-" if row[key] is None else columns[key][1].format(row[key]) for key in shown]
+        for row in rows
+    ]
+    print_table(["Backend", "Batch", *(columns[key][0] for key in shown)], cells)
+    for row in rows:
+        if row["skipped"]:
+            say(f"Skipped {row['backend']} at batch {row['batch']}: {row['skipped']}")
+
+
+def _print_diagnosis(found: dict[str, Any]) -> None:
+    versions = [(name, version or "none") for name, version in found["versions"].items()]
+    print_table(("Package", "Version"), versions, text_columns=2)
+    devices = [(d["device"], f"{d['name']} ({d['detail']})", d["auto"]) for d in found["devices"]]
+    print_table(("Device", "What it is", "auto trains on"), devices, text_columns=3)
+    checks = [
+        (f"{c['kernel']} {c['variant']}".rstrip(), c["device"], c["status"], c["detail"])
+        for c in found["checks"]
+    ]
+    print_table(("Kernel", "Device", "Self-check", "Detail"), checks, text_columns=4)
+    for plugin in found["broken_plugins"]:
+        say(plugin["error"], style="yellow")
+    if not found["broken_plugins"]:
+        say("Every installed plugin loads.")
+    if found["passed"]:
+        say("Every kernel that can run here matches float64.", style="green")
+        return
+    advice = "For routing, pass --backend with one that passed; CAPSULE_ZOO_ISA=portable turns"
+    say(f"A kernel failed its check. {advice} the convolution kernels off.", style="red")
