@@ -2,15 +2,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 BUILT_FROM := pyproject.toml $(wildcard capsule_zoo/*/csrc/*)
 
-.PHONY: demo test lint
+.PHONY: demo test test-all lint
 
 demo: $(VENV)/.installed
 	$(BIN)/capsule-zoo train --frontend conv3d --data indian-pines
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile
+	$(PYTEST) -m "not exhaustive"
+
+test-all: $(VENV)/.installed-dev
+	$(PYTEST)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -41,12 +41,11 @@ def _seeded():
 
 
 @pytest.fixture(scope="session")
-def shared_data():
-    """A folder of public data that may not be redistributed, beside the checkout."""
-    folder = Path(__file__).resolve().parents[2] / "shared" / "data"
-    if not folder.is_dir():
-        pytest.skip("the public sample data is not beside the checkout")
-    return folder
+def public_data():
+    """A folder of public data that may not be redistributed."""
+    if "CAPSULE_ZOO_TEST_DATA" not in os.environ:
+        pytest.skip("CAPSULE_ZOO_TEST_DATA names no folder of public data")
+    return Path(os.environ["CAPSULE_ZOO_TEST_DATA"])
 
 
 @pytest.fixture(scope="session")

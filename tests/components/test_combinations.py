@@ -1,6 +1,6 @@
 """Every routing x squash x front end x decoder takes a finite step, or is refused with a reason."""
 
-from itertools import product
+from itertools import combinations, product
 
 import pytest
 import torch
@@ -11,6 +11,7 @@ from capsule_zoo.models.assembly import Blueprint
 from capsule_zoo.registry import load_component
 from support.components import built_in
 
+KINDS = ("routing", "squash", "frontend", "decoder")
 SHAPE = (3, 5, 6)
 TINY = {
     "conv": {"channels": [4], "kernel_size": [3]},
@@ -20,6 +21,12 @@ TINY = {
     "mlp": {"hidden": [4]},
     "deconv": {"channels": [2, 2]},
 }
+
+
+@pytest.fixture(autouse=True)
+def _no_dry_run(monkeypatch):
+    # The dry run that weighs a model against the memory costs more than these tiny steps.
+    monkeypatch.setattr(Blueprint, "_outline", lambda *_: None)
 
 
 def build(frontend, decoder, **parts):
@@ -68,10 +75,26 @@ def is_bounded(squash, routing):
     return load_component("squash", squash or routing.default_squash or "standard").bounded
 
 
+def test_every_pair_of_parts():
+    routings, squashes, frontends, decoders = map(built_in, KINDS)
+    met = set()
+    for (row, routing), (column, squash) in product(enumerate(routings), enumerate(squashes)):
+        if load_component("routing", routing).default_squash is None:
+            squash = None
+        frontend = frontends[(row + column) % len(frontends)]
+        decoder = decoders[(row + 2 * column) % len(decoders)]
+        assert_finite_step(build(frontend, decoder, **as_advised(routing, squash, None)))
+        met |= set(combinations(zip(KINDS, (routing, squash, frontend, decoder), strict=True), 2))
+    for first, second in combinations(KINDS, 2):
+        # A routing that uses no squash meets none.
+        if (first, second) != ("routing", "squash"):
+            pairs = product(built_in(first), built_in(second))
+            assert {((first, one), (second, other)) for one, other in pairs} <= met
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("routing", built_in("routing"))
-def test_every_squash_front_end_and_decoder(routing, monkeypatch):
-    # The dry run that weighs a model against the memory costs more than these tiny steps.
-    monkeypatch.setattr(Blueprint, "_outline", lambda *_: None)
+def test_every_squash_front_end_and_decoder(routing):
     squashless = load_component("routing", routing).default_squash is None
     for squash in [None] * squashless + built_in("squash"):
         if parts := as_advised(routing, squash, None):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import rasterio
 
 from capsule_zoo import registry
 
@@ -54,6 +55,7 @@ def follow(cli, tmp_path, monkeypatch, own_registry):
     return page
 
 
+@pytest.mark.exhaustive
 def test_researcher(follow):
     assert "at a chosen temperature" in follow("tutorial-researcher.md")
     variants = json.loads(Path("runs/tempered/comparison.json").read_text())["variants"]
@@ -63,7 +65,6 @@ def test_researcher(follow):
 
 
 def test_analyst(follow):
-    rasterio = pytest.importorskip("rasterio")
     assert "Area (ha)" in follow("tutorial-analyst.md")
     with rasterio.open("field.tif") as cube, rasterio.open("classes.tif") as classes:
         assert (classes.crs, classes.transform) == (cube.crs, cube.transform)
@@ -74,6 +75,7 @@ def test_analyst(follow):
     assert agreeing / len(points) > 0.97
 
 
+@pytest.mark.exhaustive
 def test_scikit_learn(follow, capsys):
     follow("scikit-learn.md")
     scores = [float(word) for word in re.findall(r"0\.\d+|nan", capsys.readouterr().out)]

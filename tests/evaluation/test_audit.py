@@ -127,8 +127,8 @@ def test_baselines_on_indian_pines():
 @pytest.mark.parametrize(
     ("name", "expected"), [("fixed695", [91.8, 73.5, 91.6]), ("disjoint", [75.2, 84.0, 90.0])]
 )
-def test_baselines_on_the_public_masks(shared_data, name, expected):
-    folder, scene = shared_data / "indian_pines_splits", open_scene("indian-pines")
+def test_baselines_on_the_public_masks(public_data, name, expected):
+    folder, scene = public_data / "indian_pines_splits", open_scene("indian-pines")
     if name == "fixed695":
         scene = replace(scene, labels=np.load(folder / "fixed695_labels.npy"))
     found, _ = audited(scene, f"mask:{folder / name}.npz")

@@ -152,6 +152,6 @@ def test_indian_pines_is_bundled(cli, tmp_path, monkeypatch, caplog):
     assert "bundled" in caplog.text
 
 
-def test_the_real_mnist_files_have_the_listed_checksums(shared_data, cli):
-    result = cli("fetch", "mnist", "--data-dir", shared_data)
+def test_the_real_mnist_files_have_the_listed_checksums(public_data, cli):
+    result = cli("fetch", "mnist", "--data-dir", public_data)
     assert (result.exit_code, result.stderr, len(result.stdout.split())) == (0, "", 4)

@@ -38,8 +38,8 @@ def test_a_square_crop_is_not_transposed(tmp_path, read, layout):
     assert_array_equal(scene.labels, labels)
 
 
-def test_public_samples_convert_to_their_published_values(shared_data, tmp_path, cli):
-    folder = shared_data / "formats"
+def test_public_samples_convert_to_their_published_values(public_data, tmp_path, cli):
+    folder = public_data / "formats"
     samples = json.loads((folder / "expected.json").read_text())
     vector = samples.pop("mat/testhdf5_7.4_GLNX86.mat")
     refused = cli("convert", folder / "mat/testhdf5_7.4_GLNX86.mat", tmp_path / "out.h5")

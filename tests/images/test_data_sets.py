@@ -59,8 +59,8 @@ def test_digits_are_centred_as_mnists_are():
     assert digits.train.images.max() == 1
 
 
-def test_the_real_mnist_files_are_read(shared_data, caplog):
-    data = MNIST(shared_data / "mnist").load()
+def test_the_real_mnist_files_are_read(public_data, caplog):
+    data = MNIST(public_data / "mnist").load()
     assert (len(data.train), len(data.tests["test"])) == (60_000, 10_000)
     assert data.train.labels[:5].tolist() == [5, 0, 4, 1, 9]
     assert data.train.images.mean() / 255 == pytest.approx(0.1307, abs=1e-4)

@@ -18,12 +18,19 @@ from capsule_zoo.kernels import triton_kernels, triton_sweep  # noqa: E402
 
 POINTERS = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16"}
 SHARED_MEMORY = 64 << 10  # what the smallest GPUs that Triton supports allow a program
+EXHAUSTIVE = pytest.mark.exhaustive
 
 
-def test_the_sweeps_tests_pass_in_the_interpreter():
+@pytest.mark.parametrize(
+    ("tests", "least"),
+    [
+        (["test_sweep.py::test_each_normaliser"], 6),
+        pytest.param(["test_sweep.py", "test_layers.py::test_every_squash"], 41, marks=EXHAUSTIVE),
+    ],
+)
+def test_the_sweeps_tests_pass_in_the_interpreter(tests, least):
     # Triton reads the variable as it is imported, so this takes a process of its own.
-    here = Path(__file__).parent
-    tests = [here / "test_sweep.py", f"{here / 'test_layers.py'}::test_every_squash"]
+    tests = [Path(__file__).parent / test for test in tests]
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests],
         env={**os.environ, "TRITON_INTERPRET": "1"},
@@ -31,7 +38,7 @@ def test_the_sweeps_tests_pass_in_the_interpreter():
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 40
+    assert int(re.search(r"(\d+) passed", done.stdout)[1]) >= least
 
 
 def compile_kernel(name, weight_shape, dtype, operands, capability):
@@ -47,15 +54,17 @@ def compile_kernel(name, weight_shape, dtype, operands, capability):
     return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", [pytest.param(80, marks=EXHAUSTIVE), 90])
 @pytest.mark.parametrize(
     ("name", "operands", "dtype", "weight_shape", "product"),
     [
-        ("sum_votes", 0, torch.bfloat16, (1152, 10, 16, 8), "f32.bf16.bf16"),
+        pytest.param(
+            "sum_votes", 0, torch.bfloat16, (1152, 10, 16, 8), "f32.bf16.bf16", marks=EXHAUSTIVE
+        ),
         ("sum_votes", 1, torch.float32, (1152, 10, 16, 8), "f32.tf32.tf32"),
-        ("sum_votes", 2, torch.float16, (7, 2, 3, 5), None),
+        pytest.param("sum_votes", 2, torch.float16, (7, 2, 3, 5), None, marks=EXHAUSTIVE),
         ("gradients", 2, torch.float16, (1152, 10, 16, 8), "f32.f16.f16"),
-        ("gradients", 5, torch.float32, (1152, 10, 16, 8), None),
+        pytest.param("gradients", 5, torch.float32, (1152, 10, 16, 8), None, marks=EXHAUSTIVE),
     ],
 )
 def test_compiles(name, operands, dtype, weight_shape, product, capability, monkeypatch, tmp_path):
