@@ -7,7 +7,7 @@ from torch.autograd import forward_ad
 from capsule_zoo.convolution import native, operators
 from capsule_zoo.convolution.transforms import choose_tile, count_taps
 
-# Below these the kernels do not win; docs/convolution.md has the measurements.
+# Below these the kernels do not win; docs/performance.md has the measurements.
 MIN_CHANNELS = 64
 MIN_TILES = 4
 MIN_SAVING = 3

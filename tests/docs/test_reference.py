@@ -1,10 +1,13 @@
 """The manual against the code. Run this file to write the reference's option tables again."""
 
+import importlib
 import json
 import re
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
+import typer
 
 import capsule_zoo as cz
 from capsule_zoo.images.augmentation import ImageAugmentSettings
@@ -17,7 +20,7 @@ from capsule_zoo_cli.main import app
 
 ROOT = Path(__file__).resolve().parents[2]
 REFERENCE = ROOT / "docs" / "reference.md"
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("plugins/*/README.md")]
 TABLES = re.compile(r"(?<=<!-- options -->\n).*(?=<!-- /options -->)", re.DOTALL)
 SECTIONS = {
     "`data`": DataSettings,
@@ -39,18 +42,57 @@ def option_tables():
     return "\n".join(lines) + "\n\n"
 
 
-def test_reference_has_every_option_command_and_public_name():
-    text = REFERENCE.read_text("utf-8")
-    assert TABLES.search(text)[0] == option_tables()
-    assert [c.name for c in app.registered_commands if f"| `{c.name}" not in text] == []
-    assert [name for name in cz.__all__ if f"`{name}`" not in text] == []
+def read_section(page, heading):
+    return page.read_text("utf-8").partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+
+
+def read_prose(page):
+    return re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+
+
+def list_anchors(page):
+    """The anchors that GitHub gives to a page's headings."""
+    headings = re.findall(r"^#+ (.+)", read_prose(page), flags=re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_reference_has_every_option():
+    assert TABLES.search(REFERENCE.read_text("utf-8"))[0] == option_tables()
+
+
+def test_reference_has_every_command():
+    cells = re.findall(r"^\| (.+?) \|", read_section(REFERENCE, "Commands"), flags=re.MULTILINE)
+    listed = set(re.findall(r"`([a-z][a-z-]*)", " ".join(cells)))
+    assert listed == set(typer.main.get_command(app).commands)
+
+
+def test_reference_lists_exactly_the_public_names():
+    listed = defaultdict(set)
+    for module, names in re.findall(r"\| `(.+?)` \| (.+) \|", read_section(REFERENCE, "Python")):
+        listed[module].update(re.findall(r"`(\w+)`", names))
+    assert listed["capsule_zoo"] == set(cz.__all__)
+    for name, names in listed.items():
+        module = importlib.import_module(name)
+        assert [each for each in names if not hasattr(module, each)] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_and_anchors_resolve(page):
+    prose = re.sub(r"`[^`\n]*`", "", read_prose(page))
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in list_anchors(target), f"{path}#{anchor}"
+
+
+def test_architecture_names_every_layer_and_only_real_paths():
+    page = ROOT / "docs" / "architecture.md"
+    layers = read_section(page, "Layers")
+    folders = [path.parent.name for path in ROOT.glob("capsule_zoo/*/__init__.py")]
+    assert [name for name in folders if f"`{name}/`" not in layers] == []
+    paths = re.findall(r"`(\w+/[\w/.]*)`", read_section(page, "Where things go"))
+    assert paths
+    assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
 def test_readme_leads_to_every_page():

@@ -77,7 +77,7 @@ def test_analyst(follow):
 
 @pytest.mark.exhaustive
 def test_scikit_learn(follow, capsys):
-    follow("scikit-learn.md")
+    follow("python.md")
     scores = [float(word) for word in re.findall(r"0\.\d+|nan", capsys.readouterr().out)]
     assert len(scores) == 3
     assert all(score > 0.4 for score in scores)

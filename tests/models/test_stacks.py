@@ -23,7 +23,7 @@ def stacked(*layers, **options):
 
 @pytest.fixture
 def documented_stack(tmp_path):
-    page = Path(__file__).parents[2] / "docs" / "models.md"
+    page = Path(__file__).parents[2] / "docs" / "components.md"
     path = tmp_path / "stack.yaml"
     path.write_text(re.search(r"```yaml\n(# stack.yaml.*?)```", page.read_text(), re.S)[1])
     return path
