@@ -14,6 +14,7 @@ from capsule_zoo.images.augmentation import ImageAugmentSettings
 from capsule_zoo.scenes.features.augment import AugmentSettings
 from capsule_zoo.scenes.features.preprocessing import PreprocessSettings
 from capsule_zoo.sources.opening import DataSettings
+from capsule_zoo.testing import check_component
 from capsule_zoo.training.settings import TrainSettings
 from capsule_zoo.workflows.catalogue import option_rows
 from capsule_zoo_cli.main import app
@@ -98,6 +99,16 @@ def test_architecture_names_every_layer_and_only_real_paths():
 def test_readme_leads_to_every_page():
     readme = (ROOT / "README.md").read_text("utf-8")
     assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in readme] == []
+
+
+@pytest.mark.exhaustive
+def test_readme_programs_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
+    names = {"__name__": "readme"}
+    exec("\n".join(blocks), names)
+    check_component("routing", names["SharpRouting"])
+    assert names["result"].metrics["test"]["overall_accuracy"] > 0.8
 
 
 if __name__ == "__main__":
