@@ -4,7 +4,6 @@ import inspect
 import math
 import numbers
 import os
-import re
 import types
 import typing
 from collections.abc import Mapping, Sequence
@@ -14,6 +13,7 @@ from pathlib import PurePath
 from typing import Any, Literal, TypeVar
 
 from capsule_zoo._base.errors import InputError, choices
+from capsule_zoo._base.numbers import decimal_mark
 from capsule_zoo._base.yamlfiles import option_key as option_key
 from capsule_zoo._base.yamlfiles import parse_value, plain
 from capsule_zoo.registry import canonical
@@ -26,8 +26,6 @@ _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
 )
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
-# "1,000" could be one or a thousand, so it is the one decimal comma that is refused.
-_DECIMAL_COMMA = re.compile(r"(?![+-]?[1-9]\d{0,2},\d{3}$)[+-]?\d+,\d+(e[+-]?\d+)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -204,7 +202,7 @@ def _convert_number(value: Any, kind: type) -> int | float:
         raise TypeError(value)
     if isinstance(value, str):
         text = value.strip()
-        text = text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text
+        text = text.replace(",", ".") if decimal_mark(text) == "," else text
         value = int(text) if text.lstrip("+-").isdigit() else float(text)
     if math.isnan(value) or (kind is int and value != int(value)):
         raise ValueError(value)

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from rasterio import warp
 
 from capsule_zoo._base.errors import InputError
+from capsule_zoo._base.numbers import parse_number
 from capsule_zoo.scenes import ReadOptions, open_scene
-from capsule_zoo.scenes.io.text import parse_number
 from capsule_zoo.scenes.labels.finding import LabelSource
 from support.formats import UTM, on_map
 from support.scenes import make_scene

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from capsule_zoo._base.errors import InputError, choices, notice
-from capsule_zoo.scenes.io.text import could_be_thousands, parse_number
+from capsule_zoo._base.numbers import could_be_thousands, parse_number
 from capsule_zoo.scenes.labels.classes import (
     LabelMap,
     check_ids,

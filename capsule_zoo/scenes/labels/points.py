@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from capsule_zoo._base.errors import InputError, notice
+from capsule_zoo._base.numbers import parse_number
 from capsule_zoo.scenes.georeference import (
     LONGITUDE_LATITUDE,
     Points,
@@ -15,7 +16,7 @@ from capsule_zoo.scenes.georeference import (
 )
 from capsule_zoo.scenes.io.limits import shape_text
 from capsule_zoo.scenes.io.read_options import ReadOptions
-from capsule_zoo.scenes.io.text import parse_number, read_text
+from capsule_zoo.scenes.io.text import read_text
 from capsule_zoo.scenes.labels.classes import LabelMap, check_ids, number_names, settle_claims
 from capsule_zoo.scenes.labels.columns import read_classes
 from capsule_zoo.scenes.labels.tables import (

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capsule_zoo._base.errors import InputError, notice
+from capsule_zoo._base.numbers import decimal_mark, parse_number
 from capsule_zoo.scenes.io.limits import shape_text
-from capsule_zoo.scenes.io.text import decimal_mark, parse_number
 from capsule_zoo.scenes.labels.columns import plain
 
 # The names of the (horizontal, vertical) columns for each kind of position, best kind first.
