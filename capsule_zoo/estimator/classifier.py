@@ -1,7 +1,6 @@
 """The scikit-learn estimator."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,36 +10,30 @@ from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from capsule_zoo._base.errors import InputError, notice
+from capsule_zoo._base.errors import InputError
 from capsule_zoo._base.files import StrPath
-from capsule_zoo._base.progress import silent
 from capsule_zoo.contracts import InputShape
-from capsule_zoo.estimator.inputs import ImageLayout, as_pixels
-from capsule_zoo.images import ImageData, ImageSet
-from capsule_zoo.models.assembly import Blueprint
+from capsule_zoo.estimator.images import ImageLayout
+from capsule_zoo.estimator.pixels import PixelLayout
 from capsule_zoo.registry import SLOTS
 from capsule_zoo.registry.components import Spec
 from capsule_zoo.registry.config import (
     Sections,
-    config_document,
     merge,
     model_sections,
     sections_from,
 )
 from capsule_zoo.registry.options import settings_from
-from capsule_zoo.runs.flags import sections_from_flags
-from capsule_zoo.runs.mapping import network_tiles
-from capsule_zoo.scenes.opening import open_scene
+from capsule_zoo.runs.job import Job
+from capsule_zoo.runs.request import RunRequest, sections_from_flags
 from capsule_zoo.scenes.scene import Scene
-from capsule_zoo.sources.opening import DataSettings
+from capsule_zoo.sources.opening import DataSettings, Source
 from capsule_zoo.training.devices import choose_device
 from capsule_zoo.training.loop import Trainer
 from capsule_zoo.training.seeding import own_randomness
+from capsule_zoo.training.settings import TrainSettings
 from capsule_zoo.training.world import World
-from capsule_zoo.workflows.plan import planned
-from capsule_zoo.workflows.tasks.images import ImageTask, score_images
-from capsule_zoo.workflows.tasks.interface import Task
-from capsule_zoo.workflows.tasks.scenes import SceneTask
+from capsule_zoo.workflows.train import plan_run
 
 _DATA_OPTIONS = ("cube_key", "axes", "drop_bands", "validation")
 
@@ -110,36 +103,26 @@ class CapsuleClassifier(ClassifierMixin, BaseEstimator):
         if len(classes) < 2:
             raise InputError("y holds only one class, and a classifier needs two.")
         sections = self._sections()
-        world = World(choose_device(sections["train"]["device"]))
-        is_scene = self.scene is not None
-        backend = sections["train"]["backend"]
-        blueprint = Blueprint.from_sections(
-            sections, data_kind="scene" if is_scene else "image", backend=backend
-        )
-        if blueprint.model.cls.for_scenes and not is_scene and samples.shape[1:] == (2,):
-            raise InputError(
-                "X looks like the rows and columns of pixels. Pass their cube as scene."
-            )
         data = settings_from(DataSettings, "data", sections.get("data", {}), {"split": "all"})
-        seed = int(sections["train"]["seed"])
+        train = settings_from(TrainSettings, "train", sections["train"])
+        request, world = (
+            RunRequest(sections, Source(data), train),
+            World(choose_device(train.device)),
+        )
+        self.layout_: ImageLayout | PixelLayout
         with own_randomness(world.device):
-            task: Task
-            if is_scene:
-                scene = self._labelled_scene(data, samples, indices)
-                task = SceneTask(scene, data, blueprint, sections, seed=seed)
+            if self.scene is None:
+                blueprint = request.choose_model("image", world.device)
+                self.layout_ = ImageLayout.fit(samples, self.image_shape).suit(
+                    blueprint, len(classes)
+                )
             else:
-                self.layout_ = self._fitting_layout(samples, blueprint, len(classes))
-                images = ImageSet(self.layout_.apply(samples), indices)
-                found = ImageData(images, {}, tuple(range(len(classes))), source="X")
-                task = ImageTask(found, data, blueprint, sections, seed=seed)
-            config = config_document(sections, blueprint.components, task.settings)
-            plan = planned(task, config, world)
-            train, validation = task.samples(plan.classifier, world)
-            trainer = Trainer(
-                plan.classifier.network, train, plan.settings, world, validation=validation
-            )
-            trainer.run()
-        self.classes_, self.model_, self.history_ = classes, plan.classifier.eval(), trainer.history
+                self.layout_ = PixelLayout.from_source(self.scene, data.read_options)
+            plan = plan_run(self.layout_.make_task(samples, indices), request, world)
+            cut, classifier = plan.cut_training_set(), plan.job.classifier
+            trainer = Trainer(classifier.network, plan.recipe.train, world)
+            self.history_ = trainer.fit(cut.train, cut.validation).history
+        self.classes_, self.model_ = classes, classifier.eval()
         return self
 
     def predict(self, X: ArrayLike) -> NDArray[Any]:
@@ -152,11 +135,7 @@ class CapsuleClassifier(ClassifierMixin, BaseEstimator):
         check_is_fitted(self, "model_")
         samples = validate_data(self, X, reset=False, allow_nd=True)
         world = World(next(self.model_.parameters()).device)
-        if self.model_.sensor is None:
-            images = ImageSet(self.layout_.apply(samples), np.zeros((len(samples), 0), np.int64))
-            scores = score_images(self.model_, images, world, silent, "").numpy()
-        else:
-            scores = self._score_pixels(samples, world)
+        scores = self.layout_.score(Job(self.model_, world), samples, len(self.classes_))
         floored = np.maximum(scores.astype(np.float64), 1e-30)
         return floored / floored.sum(axis=1, keepdims=True)
 
@@ -181,41 +160,3 @@ class CapsuleClassifier(ClassifierMixin, BaseEstimator):
             sections_from_flags({"seed": seed} | {name: getattr(self, name) for name in names}),
             given,
         )
-
-    def _fitting_layout(self, X: NDArray[Any], blueprint: Blueprint, classes: int) -> ImageLayout:
-        layout = ImageLayout.fit(X, self.image_shape)
-        if blueprint.fits(layout.shape, classes):
-            return layout
-        _, height, width = np.maximum(
-            layout.shape, blueprint.model.cls.default_input_shape
-        ).tolist()
-        notice(f"The images are too small for the model, so they are enlarged to {height}x{width}.")
-        return replace(layout, size=(height, width))
-
-    def _labelled_scene(self, data: DataSettings, X: NDArray[Any], indices: NDArray[Any]) -> Scene:
-        source = Scene(self.scene) if isinstance(self.scene, np.ndarray) else self.scene
-        if source is None or (isinstance(source, Scene) and len(source.cube.shape) != 3):
-            raise InputError("scene must be a file, a name or a (rows, cols, bands) array.")
-        self.scene_ = open_scene(source, data.read_options, with_labels=False)
-        rows, cols = as_pixels(X, self.scene_.shape[:2]).T
-        labels = np.zeros(self.scene_.shape[:2], np.int32)
-        labels[rows, cols] = indices + 1
-        if (clash := labels[rows, cols] != indices + 1).any():
-            pixel = [int(rows[clash][0]), int(cols[clash][0])]
-            raise InputError(f"X: pixel {pixel} is given twice, with different classes. Drop one.")
-        return replace(self.scene_, labels=labels, class_names={})
-
-    def _score_pixels(self, X: NDArray[Any], world: World) -> NDArray[np.float32]:
-        rows, cols = as_pixels(X, self.scene_.shape[:2]).T
-        wanted = np.zeros(self.scene_.shape[:2], bool)
-        wanted[rows, cols] = True
-        scores = np.zeros((len(rows), len(self.classes_)), np.float32)
-        learned = np.array(self.model_.class_ids) - 1
-        for tile in network_tiles(self.model_, self.scene_, world, silent, only=wanted):
-            down, across = rows - tile.rows.start, cols - tile.cols.start
-            height, width = tile.valid.shape
-            inside = (down >= 0) & (down < height) & (across >= 0) & (across < width)
-            if not tile.valid[down[inside], across[inside]].all():
-                raise InputError("X: the cube has no data at some of these pixels. Drop them.")
-            scores[np.ix_(inside, learned)] = tile.scores[down[inside], across[inside]]
-        return scores

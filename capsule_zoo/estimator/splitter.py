@@ -9,7 +9,7 @@ from scipy.spatial import KDTree
 from sklearn.model_selection import BaseCrossValidator, GroupKFold
 
 from capsule_zoo._base.errors import InputError
-from capsule_zoo.estimator.inputs import as_pixels
+from capsule_zoo.estimator.pixels import as_pixels
 from capsule_zoo.registry import default_name
 from capsule_zoo.registry.components import resolve
 from capsule_zoo.registry.options import settings_from

@@ -1,1 +1,1 @@
-"""Runs: training, saving, loading, evaluating and predicting, from data to files."""
+"""A run: what was asked, its data, its classifier, and its folder."""

@@ -60,6 +60,11 @@ def is_finished(folder: Path) -> bool:
     return (folder / METRICS).is_file() and not (folder / CHECKPOINT).exists()
 
 
+def is_trained(folder: Path) -> bool:
+    """Whether the folder holds a final model, though other files may be missing."""
+    return (folder / MODEL).exists() and not (folder / CHECKPOINT).exists()
+
+
 def has_weights(folder: Path) -> bool:
     """Whether the folder holds a model or a checkpoint."""
     return any(Output(folder / name, is_model_file).is_ours() for name in (MODEL, CHECKPOINT))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from capsule_zoo._base.errors import InputError, notice
-from capsule_zoo.runs.saved import Classifier
+from capsule_zoo.runs.classifier import SceneClassifier
 from capsule_zoo.scenes.features.spectra import sample_scene
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.transfer.familiarity import Familiar
@@ -14,12 +14,11 @@ MOST_BAND_ERROR = 0.05
 _WAY_THROUGH = "To go on regardless, add --allow-unfamiliar."
 
 
-def screen_scene(classifier: Classifier, scene: Scene) -> Scene:
+def screen_scene(classifier: SceneClassifier, scene: Scene) -> Scene:
     """Return the scene, in the training scene's light, or refuse one that would be mapped wrongly.
 
     It must have the bands and the scale of the training scene already.
     """
-    assert classifier.preprocessor is not None
     _require_faithful_bands(classifier, scene)
     used = classifier.preprocessor.used.cpu().numpy()
     try:
@@ -46,14 +45,14 @@ def screen_scene(classifier: Classifier, scene: Scene) -> Scene:
     return scale_bands(scene, every_band)
 
 
-def _require_faithful_bands(classifier: Classifier, scene: Scene) -> None:
+def _require_faithful_bands(classifier: SceneClassifier, scene: Scene) -> None:
     """Estimated spectra are plausible by design, so judge them by what the estimate loses."""
     preprocessor, error = classifier.preprocessor, estimation_error(scene)
-    if preprocessor is None or error is None:
+    if error is None:
         return
     gains = preprocessor.edge_gain.cpu().numpy()
     errors = error @ preprocessor.projection.cpu().numpy()[:, : len(gains)]
-    lost = (errors * (classifier.band_covariance @ errors)).sum(axis=0)
+    lost = (errors * (classifier.origin.band_covariance @ errors)).sum(axis=0)
     # A component that is nearly as noisy as the noisiest is no loss.
     signal = np.maximum(1 - 1.5 * (gains.min() / gains) ** 2, 1e-6)
     share = np.average(lost, weights=signal)
@@ -65,16 +64,14 @@ def _require_faithful_bands(classifier: Classifier, scene: Scene) -> None:
         )
 
 
-def _describe_training(classifier: Classifier) -> Familiar:
-    preprocessor, covariance = classifier.preprocessor, classifier.band_covariance
-    assert preprocessor is not None
-    assert covariance is not None
+def _describe_training(classifier: SceneClassifier) -> Familiar:
+    preprocessor, covariance = classifier.preprocessor, classifier.origin.band_covariance
     used = preprocessor.used.cpu().numpy()
     mean = preprocessor.mean.cpu().double().numpy()[used]
     axes = preprocessor.projection.cpu().double().numpy()[used, : preprocessor.components]
     landmarks = mean[None]
-    if classifier.landmarks is not None:
-        landmarks = np.vstack([mean, classifier.landmarks[:, used]])
+    if len(classifier.origin.landmarks):
+        landmarks = np.vstack([mean, classifier.origin.landmarks[:, used]])
     return Familiar(mean, np.sqrt(covariance.diagonal()[used], dtype=float), axes, landmarks)
 
 

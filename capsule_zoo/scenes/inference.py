@@ -1,7 +1,7 @@
 """Class scores for a whole scene, one tile at a time."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,40 +41,32 @@ class Tile:
     scores: NDArray[np.float32]
     valid: NDArray[np.bool_]
 
+    def best_ids(self, class_ids: Sequence[int]) -> NDArray[np.int32]:
+        """Return the id of each pixel's best class, and 0 where there is no data."""
+        best = np.array(class_ids, np.int32)[self.scores.argmax(axis=-1)]
+        return np.where(self.valid, best, np.int32(0))
+
 
 def tile_side(scene: Scene) -> int:
     """Return the largest side of a tile, which shrinks if the bands are very many."""
     return max(16, min(LARGEST_SIDE, math.isqrt(TILE_VALUES // scene.shape[2])))
 
 
-def count_tiles(
-    scene: Scene, *, only: NDArray[np.bool_] | None = None, share: tuple[int, int] = (0, 1)
-) -> int:
-    """Return how many tiles ``score_tiles`` yields for these arguments."""
-    return len(_wanted_tiles(scene, only, share))
+def list_tiles(scene: Scene, only: NDArray[np.bool_] | None = None) -> list[Block]:
+    """Return the scene's tiles, without those in which the mask ``only`` marks no pixel."""
+    tiles = blocks(*scene.shape[:2], tile_side(scene))
+    return [tile for tile in tiles if only is None or only[tile].any()]
 
 
 def score_tiles(
-    scene: Scene,
-    preprocessor: Preprocessor,
-    network: Model,
-    *,
-    device: torch.device | str,
-    patchwise: bool = False,
-    only: NDArray[np.bool_] | None = None,
-    share: tuple[int, int] = (0, 1),
+    scene: Scene, tiles: list[Block], preprocessor: Preprocessor, network: Model, patchwise: bool
 ) -> Iterator[Tile]:
-    """Score every pixel that has data. Both modules are moved to ``device`` and put in eval mode.
+    """Score every pixel of these tiles that has data, on the modules' device.
 
-    Args:
-        patchwise: Smooth and classify each pixel's own patch of reduced spectra, as the loaded
-            model does. The scores are the same, for far more work.
-        only: A (rows, cols) mask. Tiles with no marked pixel are skipped.
-        share: ``(rank, world)`` takes every ``world``-th of the tiles, from number ``rank``.
+    ``patchwise`` smooths and classifies each pixel's own patch of reduced spectra, as the loaded
+    model does. The scores are the same, for far more work.
     """
-    preprocessor.to(device).eval()
-    network.to(device).eval()
-    tiles = _wanted_tiles(scene, only, share)
+    network.eval()
     reach = network.input_shape[1] // 2 + preprocessor.margin
     for block, stored in zip(tiles, read_each(scene, tiles, reach), strict=True):
         reduced, has_data = _project(scene, preprocessor, stored)
@@ -90,13 +82,6 @@ def tile_features(scene: Scene, preprocessor: Preprocessor, block: Block, radius
     """Return the (1, features, height, width) features of a block grown by ``radius``."""
     stored = next(read_each(scene, [block], radius + preprocessor.margin))
     return preprocessor.smoothed(*_project(scene, preprocessor, stored))
-
-
-def _wanted_tiles(
-    scene: Scene, only: NDArray[np.bool_] | None, share: tuple[int, int]
-) -> list[Block]:
-    tiles = blocks(*scene.shape[:2], tile_side(scene))
-    return [tile for tile in tiles if only is None or only[tile].any()][share[0] :: share[1]]
 
 
 @torch.no_grad()

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from capsule_zoo.images import ImageSet
+from capsule_zoo.images import ImageData, ImageSet
 from capsule_zoo.scenes.scene import Scene
 
 _SAMPLED_ROWS = 16
@@ -42,17 +42,29 @@ def images_fingerprint(images: ImageSet) -> str:
     return sampled if step == 1 else f"{sampled}+{_hash_arrays(images.images)}"
 
 
+def sign_images(images: ImageSet) -> NDArray[np.int64]:
+    """Return a digest of each image at 8 bits, which is the same in any lossless format."""
+
+    def digest(image: NDArray[Any]) -> bytes:
+        levels = image if image.dtype == np.uint8 else np.rint(image * 255).astype(np.uint8)
+        return hashlib.blake2b(levels.tobytes(), digest_size=8).digest()
+
+    return np.frombuffer(b"".join(map(digest, images.images)), np.int64).copy()
+
+
 def is_same_data(stored: str | None, found: str | None) -> bool:
     """Compare fingerprints, or several joined, of which the stored may be of format 1."""
     return stored in (found, re.sub(r"\+[0-9a-f]{64}", "", found or ""))
 
 
-def is_same_cube(stored: str | None, scene: Scene) -> bool:
-    """Whether ``stored`` is this cube's fingerprint. Another cube is seldom read whole."""
+def is_fingerprint_of(stored: str | None, data: Scene | ImageData) -> bool:
+    """Whether ``stored`` identifies this cube or set. Another cube is seldom read whole."""
+    if isinstance(data, ImageData):
+        return is_same_data(stored, images_fingerprint(data.train))
     sampled, has_whole, _ = (stored or "").partition("+")
-    if sampled != _hash_sampled_rows(scene):
+    if sampled != _hash_sampled_rows(data):
         return False
-    return not has_whole or stored == cube_fingerprint(scene)
+    return not has_whole or stored == cube_fingerprint(data)
 
 
 def _hash_sampled_rows(scene: Scene) -> str:

@@ -1,8 +1,10 @@
 """From ``--data`` to a scene or a set of images."""
 
 import glob
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
 from capsule_zoo import registry
 from capsule_zoo._base.errors import InputError, notice
@@ -10,7 +12,6 @@ from capsule_zoo._base.files import user_path
 from capsule_zoo.images import ImageData
 from capsule_zoo.images.opening import is_image_source, open_images
 from capsule_zoo.registry.components import Component, resolve
-from capsule_zoo.registry.config import Sections
 from capsule_zoo.scenes.io.band_files import is_pattern
 from capsule_zoo.scenes.io.read_options import ReadOptions
 from capsule_zoo.scenes.opening import dataset_name, open_scene
@@ -42,10 +43,15 @@ class DataSettings(ReadOptions):
         """The part that says how a scene's files are read."""
         return ReadOptions(**{f.name: getattr(self, f.name) for f in fields(ReadOptions)})
 
+    @property
+    def has_mask(self) -> bool:
+        """Whether the split is read from files, which may bring the labels too."""
+        return (self.split or "").lower().startswith("mask:")
+
     def anchored(self) -> "DataSettings":
         """Return a copy whose paths hold from any working directory."""
         split = self.split
-        if split is not None and split.lower().startswith("mask:"):
+        if split and self.has_mask:
             files = split[len("mask:") :]
             names = [files] if Path(files).exists() else files.split(",")
             split = "mask:" + ",".join(str(_absolute(name.strip())) for name in names)
@@ -54,55 +60,61 @@ class DataSettings(ReadOptions):
         return replace(self, source=source, labels=labels, directory=directory, split=split)
 
 
-def open_data(
-    settings: DataSettings,
-    sections: Sections | None = None,
-    *,
-    with_labels: bool = True,
-    need_labels: bool = True,
-    bands: int | None = None,
-    channels: int | None = None,
-    image_size: int | tuple[int, int] | None = None,
-) -> tuple[Scene | ImageData, Component | None]:
-    """Return the data, and the data set that gave it if it was named.
+@dataclass(frozen=True)
+class Source:
+    """Where data comes from: files, or a named data set."""
 
-    ``bands``, ``channels`` and ``image_size`` are those that a trained model was given.
-    """
-    is_pictures = False
-    source, options = settings.source or "", dict((sections or {}).get("dataset", {}))
-    folder = user_path(settings.directory) if settings.directory else None
-    path, dataset = user_path(source), None
-    found: Scene | ImageData | Path = path
-    if name := dataset_name(source):
-        if path.is_dir() and folder is None:
+    settings: DataSettings
+    dataset: Component | None = None
+
+    @classmethod
+    def resolve(cls, settings: DataSettings, dataset_section: Mapping[str, Any]) -> "Source":
+        """Find out which it is, and refuse the options of the other."""
+        source = settings.source
+        if not source:
+            raise InputError("--data is empty. Give a file, a folder or a data set's name.")
+        name = dataset_name(source)
+        if name is None:
+            if settings.directory or dataset_section:
+                option = "--data-dir" if settings.directory else "dataset.*"
+                raise InputError(f"{source}: is a path, and {option} is for named data sets.")
+            return cls(settings)
+        if user_path(source).is_dir() and not settings.directory:
             notice(f"'{source}' means the data set. For the folder of that name, write ./{source}")
-        saved = registry.canonical(str(options.pop("name", "")))
-        same = name in (saved, saved.rpartition(":")[2])
-        dataset = resolve("dataset", options | {"name": saved if same else name})
-        found = dataset.build(folder).load()
-        found = replace(found, source=name) if isinstance(found, Scene) else found
-    elif folder is not None:
-        raise InputError(f"{source}: is a path, and --data-dir is for named data sets. Drop it.")
-    elif options:
-        raise InputError(f"{source}: is no named data set, so dataset.* options do not apply.")
-    elif is_image_source(path) or (path.is_dir() and channels and not bands):
-        is_pictures, size = True, settings.image_size if image_size is None else image_size
-        found = open_images(
-            path, need_labels=need_labels and with_labels, channels=channels, size=size
+        saved = registry.canonical(str(dataset_section.get("name", "")))
+        qualified = saved if name == saved.rpartition(":")[2] else name
+        dataset = resolve("dataset", {**dataset_section, "name": qualified})
+        return cls(replace(settings, source=name), dataset)
+
+    def open(
+        self,
+        *,
+        with_labels: bool = True,
+        bands: int | None = None,
+        channels: int | None = None,
+        size: tuple[int, int] | None = None,
+    ) -> Scene | ImageData:
+        """Return the data. ``bands``, ``channels`` and ``size`` are a trained model's."""
+        settings, source = self.settings, str(self.settings.source)
+        need_labels = with_labels and not settings.has_mask
+        path = user_path(source)
+        folder = user_path(settings.directory) if settings.directory else None
+        found: Scene | ImageData | Path = path
+        if self.dataset is None and (is_image_source(path) or (channels and path.is_dir())):
+            size = size or settings.image_size
+            found = open_images(path, need_labels=with_labels, channels=channels, size=size)
+        elif settings.image_size is not None:
+            raise InputError(f"{source}: is no folder of pictures, so drop data.image_size.")
+        elif self.dataset is not None:
+            found = self.dataset.build(folder).load()
+            found = replace(found, source=source) if isinstance(found, Scene) else found
+        if isinstance(found, ImageData):
+            _refuse_scene_options(settings, found)
+            return found
+        options = settings.read_options
+        return open_scene(
+            found, options, need_labels=need_labels, with_labels=with_labels, bands=bands
         )
-    if settings.image_size is not None and not is_pictures:
-        raise InputError(f"{source}: is no folder of pictures, so drop data.image_size.")
-    if isinstance(found, ImageData):
-        _refuse_scene_options(settings, found)
-        return found, dataset
-    scene = open_scene(
-        found,
-        settings.read_options,
-        need_labels=need_labels and with_labels,
-        with_labels=with_labels,
-        bands=bands,
-    )
-    return scene, dataset
 
 
 def _absolute(path: str | None) -> str | None:

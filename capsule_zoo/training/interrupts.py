@@ -1,10 +1,9 @@
-"""Holding Ctrl-C and SIGTERM back until the training step in hand is whole."""
+"""Ctrl-C and SIGTERM: held back until a step is whole, and answered with how to go on."""
 
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 
 class Interrupted(KeyboardInterrupt):
@@ -15,46 +14,47 @@ class Interrupted(KeyboardInterrupt):
         self.exit_code = 128 + number
 
 
-@dataclass
-class Pending:
-    """The number of the signal that has arrived, or 0."""
-
-    number: int = 0
-
-
 @contextmanager
-def deferred_signals() -> Iterator[Pending]:
-    """Note the first signal and carry on. A second Ctrl-C stops at once."""
-    pending = Pending()
-    if threading.current_thread() is not threading.main_thread():
-        yield pending
-        return
+def defer_signals() -> Iterator[Callable[[], int]]:
+    """Yield a reader of the signal that has come, or 0. A second Ctrl-C stops at once."""
+    arrived = [0]
 
     def note(number: int, frame: object) -> None:
-        if pending.number == number == signal.SIGINT:
+        if arrived[-1] == number == signal.SIGINT:
             raise KeyboardInterrupt
-        pending.number = number
+        arrived.append(number)
 
-    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield pending
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler or signal.SIG_DFL)
+    with _handle_signals(note, signal.SIGINT, signal.SIGTERM):
+        yield lambda: arrived[-1]
 
 
-@contextmanager
-def stop_on_termination() -> Iterator[None]:
+def stop_on_termination() -> AbstractContextManager[None]:
     """Turn SIGTERM into ``Interrupted``, so that temporary files are removed as on Ctrl-C."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
 
     def stop(number: int, frame: object) -> None:
         raise Interrupted(number, "Terminated.")
 
-    before = signal.signal(signal.SIGTERM, stop)
+    return _handle_signals(stop, signal.SIGTERM)
+
+
+@contextmanager
+def advise_on_stop(advice: str) -> Iterator[None]:
+    """Add the advice to an interruption, and to the error of a device or a lost process."""
     try:
         yield
-    finally:
-        signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
+    except KeyboardInterrupt as stop:
+        number = stop.exit_code - 128 if isinstance(stop, Interrupted) else signal.SIGINT
+        raise Interrupted(number, f"{str(stop) or 'Interrupted.'} {advice}") from None
+    except RuntimeError as error:
+        error.add_note(advice)
+        raise
+
+
+@contextmanager
+def _handle_signals(handler: Callable[[int, object], None], *numbers: int) -> Iterator[None]:
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in numbers:
+                before = signal.signal(number, handler)
+                stack.callback(signal.signal, number, before or signal.SIG_DFL)
+        yield

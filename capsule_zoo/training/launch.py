@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,14 +28,14 @@ _MEETING = "CAPSULE_ZOO_MEETING"
 
 
 @contextmanager
-def joined(device: str, devices: int | None, job: Mapping[str, Any]) -> Iterator[World]:
+def join_processes(device: str, devices: int | None, job: partial[Any]) -> Iterator[World]:
     """Yield this process's world.
 
     Args:
         device: As ``--device``.
         devices: With more than 1, this process becomes the main one of that many. With None it
             joins the job that started it, if one did. With 1 it works alone.
-        job: What the further processes run; see ``capsule_zoo.workflows.worker``.
+        job: What the further processes run; a module's function, with arguments that JSON holds.
     """
     if devices is not None and devices < 1:
         raise InputError(f"--devices must be at least 1, but got {devices}.")
@@ -103,20 +104,15 @@ def _process_group(world: World, meeting: str | None) -> Iterator[None]:
 
 
 @contextmanager
-def _workers(size: int, job: Mapping[str, Any]) -> Iterator[str]:
+def _workers(size: int, job: partial[Any]) -> Iterator[str]:
     """Start ranks 1 and up on this machine, and yield the folder in which all of them meet."""
     threads = torch.get_num_threads()
     share = max(1, threads // size)
     with tempfile.TemporaryDirectory(prefix="capsule-zoo-") as meeting, ExitStack() as stack:
-        Path(meeting, "job.json").write_text(json.dumps(job, default=os.fspath))
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "capsule_zoo.workflows.worker",
-            f"{meeting}/job.json",
-        ]
-        log_path = Path(meeting, "log")
+        call_path, log_path = Path(meeting, "job.json"), Path(meeting, "log")
+        call = [f"{job.func.__module__}:{job.func.__name__}", job.args, job.keywords]
+        call_path.write_text(json.dumps(call, default=os.fspath))
+        command = [sys.executable, "-P", "-m", "capsule_zoo.training.worker", str(call_path)]
         log = stack.enter_context(log_path.open("ab"))
         shared = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "OMP_NUM_THREADS": share}
         workers = []

@@ -3,8 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -12,12 +11,12 @@ from torch import Tensor
 from capsule_zoo._base.errors import RunError
 from capsule_zoo._base.progress import Progress, silent
 from capsule_zoo.models.model import Model
-from capsule_zoo.runs.tensorfiles import prefixed, under
 from capsule_zoo.training.batches import Samples
-from capsule_zoo.training.interrupts import Interrupted, deferred_signals
+from capsule_zoo.training.interrupts import Interrupted, defer_signals
 from capsule_zoo.training.scoring import labels_of, score_samples
 from capsule_zoo.training.seeding import reseed
 from capsule_zoo.training.settings import TrainSettings
+from capsule_zoo.training.state import State, add_prefix, take_prefixed
 from capsule_zoo.training.step import Stepper, count_correct, learning_rate
 from capsule_zoo.training.world import World
 
@@ -25,12 +24,12 @@ from capsule_zoo.training.world import World
 _STEPS_PER_LOOK = 25
 
 
-@dataclass
-class State:
-    """Where a training stands: tensors for a checkpoint's body, and facts for its header."""
+@dataclass(frozen=True)
+class Outcome:
+    """A row for each epoch, and in words which weights the network ends with."""
 
-    tensors: dict[str, Tensor] = field(default_factory=dict)
-    facts: dict[str, Any] = field(default_factory=dict)
+    history: list[dict[str, float]]
+    weights: str
 
 
 class Trainer:
@@ -39,35 +38,43 @@ class Trainer:
     def __init__(
         self,
         network: Model,
-        samples: Samples,
         settings: TrainSettings,
         world: World,
-        *,
-        validation: Samples | None = None,
-        save: Callable[[State], None] | None = None,
         progress: Progress = silent,
+        save: Callable[[State], None] = lambda state: None,
     ) -> None:
-        self.network, self.samples, self.validation = network, samples, validation
-        self.settings, self.world = settings, world
+        self.network, self.settings, self.world = network, settings, world
         self._save, self._progress = save, progress
         self._stepper = Stepper(network, settings, world)
         self.history: list[dict[str, float]] = []
         self.seconds = 0.0
-        self.kept: str = "last epoch"
-        """Which weights the network ends with."""
         self._position = 0  # Steps taken in the epoch that is under way.
         self._totals = torch.zeros(3, dtype=torch.float64, device=world.device)
         self._best: dict[str, Tensor] = {}
         self._mean: dict[str, Tensor] = {}
         self._averaged = 0
 
-    def state(self) -> State:
-        """Return what ``restore`` needs to carry on to the same weights."""
+    def fit(
+        self, samples: Samples, validation: Samples | None = None, state: State | None = None
+    ) -> Outcome:
+        """Train to the end, from ``state`` if given, and leave the network in evaluation mode."""
+        if state is not None:
+            self._restore(state)
+        with defer_signals() as read_signal:
+            while len(self.history) < self.settings.epochs and not self._is_out_of_patience():
+                rate = self._run_epoch(samples, read_signal)
+                self._finish_epoch(rate, validation)
+                self._stop_on(read_signal())
+        weights = self._keep_final_weights(validation)
+        self.network.eval()
+        return Outcome(self.history, weights)
+
+    def _gather_state(self) -> State:
         tensors = (
-            prefixed("network", self.network.state_dict())
-            | prefixed("optimizer", self._stepper.state())
-            | prefixed("best", self._best)
-            | prefixed("mean", self._mean)
+            add_prefix("network", self.network.state_dict())
+            | add_prefix("optimizer", self._stepper.state())
+            | add_prefix("best", self._best)
+            | add_prefix("mean", self._mean)
             | {"totals": self.world.total(self._totals)}
         )
         facts = {
@@ -79,82 +86,73 @@ class Trainer:
         }
         return State(tensors, facts)
 
-    def restore(self, state: State) -> None:
-        """Carry on from a saved state."""
+    def _restore(self, state: State) -> None:
         tensors = {name: tensor.to(self.world.device) for name, tensor in state.tensors.items()}
-        self.network.load_state_dict(under("network", tensors))
-        self._stepper.restore(under("optimizer", tensors))
+        self.network.load_state_dict(take_prefixed("network", tensors))
+        self._stepper.restore(take_prefixed("optimizer", tensors))
         self._stepper.scaler.load_state_dict(state.facts["scaler"])
-        self._best, self._mean = under("best", tensors), under("mean", tensors)
+        self._best, self._mean = take_prefixed("best", tensors), take_prefixed("mean", tensors)
         self._totals = tensors["totals"] * self.world.is_main
         self.history, self.seconds = state.facts["history"], state.facts["seconds"]
         self._position, self._averaged = state.facts["position"], state.facts["averaged"]
 
-    def run(self) -> None:
-        """Train to the end, and leave the network in evaluation mode with its final weights."""
-        with deferred_signals() as pending:
-            while len(self.history) < self.settings.epochs and not self._out_of_patience():
-                self._epoch(lambda: self.world.largest(pending.number))
-        self._keep_final_weights()
-        self.network.eval()
-
-    def _epoch(self, signal: Callable[[], int]) -> None:
+    def _run_epoch(self, samples: Samples, read_signal: Callable[[], int]) -> float:
+        """Take the rest of this epoch's steps, and return the learning rate of the last."""
         settings, world, epoch = self.settings, self.world, len(self.history)
         reseed(world.device, settings.seed, "order", epoch)
-        batches = split_batches(self.samples.order(), settings.batch_size, world.size)
+        batches = split_batches(samples.order(), settings.batch_size, world.size)
         steps, note = settings.epochs * len(batches), f"epoch {epoch + 1}/{settings.epochs}"
         self.network.train()
         for indices in batches[self._position :]:
             started, step = time.perf_counter(), epoch * len(batches) + self._position
             reseed(world.device, settings.seed, "step", step, world.rank)
             own = indices[world.rank :: world.size]
-            batch = self.samples.batch(own, augment=True)
+            batch = samples.batch(own, augment=True)
             self._totals += self._stepper(batch, step / steps, len(own) * world.size / len(indices))
             if step >= steps * (1 - settings.average):
                 self._add_to_mean()
             if self._position % _STEPS_PER_LOOK == 0:
-                note = f"epoch {epoch + 1}/{settings.epochs}, loss {self._look()[0]:.4f}"
+                note = f"epoch {epoch + 1}/{settings.epochs}, loss {self._read_totals()[0]:.4f}"
             self._position += 1
             self.seconds += time.perf_counter() - started
             self._progress("Training", step + 1, steps, note)
-            self._stop_on(signal())
-        self._finish_epoch(learning_rate(settings, ((epoch + 1) * len(batches) - 1) / steps))
-        self._stop_on(signal())
+            self._stop_on(read_signal())
+        return learning_rate(settings, ((epoch + 1) * len(batches) - 1) / steps)
 
-    def _finish_epoch(self, rate: float) -> None:
-        loss, accuracy = self._look()
+    def _finish_epoch(self, rate: float, validation: Samples | None) -> None:
+        loss, accuracy = self._read_totals()
         row = {"epoch": len(self.history) + 1, "loss": loss, "train_accuracy": accuracy}
         self.world.copy_from_main(self.network)
-        if self.validation is not None:
-            row["validation_accuracy"] = self._validate(self.validation)
+        if validation is not None:
+            row["validation_accuracy"] = self._validate(validation)
         self.history.append(row | {"learning_rate": rate, "seconds": round(self.seconds, 3)})
-        if self.validation is not None and self._best_row() is self.history[-1]:
+        if validation is not None and self._best_row() is self.history[-1]:
             self._best = {name: t.clone() for name, t in self.network.state_dict().items()}
         self._position = 0
         self._totals = torch.zeros_like(self._totals)
         self._checkpoint()
 
     def _stop_on(self, signal: int) -> None:
-        if signal:
+        if signal := self.world.largest(signal):
             self._checkpoint()
             raise Interrupted(signal, f"Interrupted after {len(self.history)} whole epoch(s).")
 
     def _checkpoint(self) -> None:
         finite = [torch.isfinite(parameter).all() for parameter in self.network.parameters()]
         if not torch.stack(finite).all():
-            raise self._diverged("weights")
-        state = self.state()
-        if self._save is not None and self.world.is_main:
+            raise self._explain_divergence("weights")
+        state = self._gather_state()
+        if self.world.is_main:
             self._save(state)
 
-    def _look(self) -> tuple[float, float]:
+    def _read_totals(self) -> tuple[float, float]:
         """Return the mean loss and accuracy of the epoch so far."""
         loss, correct, count = self.world.total(self._totals).tolist()
         if not math.isfinite(loss):
-            raise self._diverged("loss")
+            raise self._explain_divergence("loss")
         return loss / count, correct / count
 
-    def _diverged(self, what: str) -> RunError:
+    def _explain_divergence(self, what: str) -> RunError:
         return RunError(
             f"The {what} became NaN or infinite in epoch {len(self.history) + 1}. Try a lower "
             f"rate (--set train.learning_rate={self.settings.learning_rate / 10:.2g}) or "
@@ -169,8 +167,8 @@ class Trainer:
         """Of equally good epochs, the last has trained longest."""
         return max(reversed(self.history), key=lambda row: row["validation_accuracy"])
 
-    def _out_of_patience(self) -> bool:
-        if self.validation is None or not self.settings.patience or not self.history:
+    def _is_out_of_patience(self) -> bool:
+        if not self.settings.patience or not self.history:
             return False
         first_best = max(self.history, key=lambda row: row["validation_accuracy"])
         return len(self.history) - first_best["epoch"] >= self.settings.patience
@@ -183,16 +181,18 @@ class Trainer:
             else:
                 self._mean[name] = tensor.clone()
 
-    def _keep_final_weights(self) -> None:
+    def _keep_final_weights(self, validation: Samples | None) -> str:
+        kept = "last epoch"
         if self._mean:
             self.network.load_state_dict(self._mean)
             self.world.copy_from_main(self.network)
-            self.kept = f"mean of the last {self._averaged} steps"
-        if self.validation is not None:
+            kept = f"mean of the last {self._averaged} steps"
+        if validation is not None:
             best = self._best_row()
-            if not self._mean or self._validate(self.validation) < best["validation_accuracy"]:
+            if not self._mean or self._validate(validation) < best["validation_accuracy"]:
                 self.network.load_state_dict(self._best)
-                self.kept = f"epoch {best['epoch']}, the best on the validation set"
+                kept = f"epoch {best['epoch']}, the best on the validation set"
+        return kept
 
 
 def split_batches(order: Tensor, batch_size: int, processes: int) -> list[Tensor]:

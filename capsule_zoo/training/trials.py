@@ -1,9 +1,11 @@
 """Trying a network on a few samples, to refuse what would go wrong in its training."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from capsule_zoo._base.errors import InputError, choices
 from capsule_zoo._base.memory import TRAINING_BYTES, measure_sample_bytes, require_memory
@@ -11,15 +13,24 @@ from capsule_zoo.contracts import Capsules
 from capsule_zoo.layers.agreement import require_agreement
 from capsule_zoo.layers.routed import RoutedLayer
 from capsule_zoo.models.model import Model
-from capsule_zoo.models.summary import count_parameters
-from capsule_zoo.training.batches import Batch
+from capsule_zoo.models.summary import backends_used, count_parameters
+from capsule_zoo.training.batches import Samples
+from capsule_zoo.training.settings import TrainSettings
+from capsule_zoo.training.world import World
 
 
-def try_network(network: Model, batch: Batch, *, batch_size: int) -> None:
-    """Refuse misnamed rate factors, batches beyond memory, and a routing at odds with itself.
+def try_network(network: Model, samples: Samples, settings: TrainSettings, world: World) -> str:
+    """Refuse misnamed rate factors, batches that cannot run, and a routing at odds with itself.
 
-    ``batch`` holds a few training samples. The network and the random state stay as they were.
+    Returns the backends that the capsule layers use, or "none" if there is no such layer.
     """
+    order = samples.order()
+    own_size = min(settings.batch_size, len(order)) // world.size
+    if own_size < 1:
+        raise InputError(
+            f"{world.size} processes cannot share batches of {settings.batch_size} from "
+            f"{len(samples)} samples. Raise --batch-size, or lower --devices."
+        )
     names = dict(network.named_parameters())
     for name in network.rate_factors:
         if name not in names:
@@ -27,37 +38,42 @@ def try_network(network: Model, batch: Batch, *, batch_size: int) -> None:
                 f"{type(network).__name__}.rate_factors names '{name}', which is none of its "
                 f"parameters. {choices(name, names)}"
             )
-    device = batch.inputs.device
-    trial = copy.deepcopy(network).train()
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        # Batch statistics need two samples, even where the data has one.
-        pair = torch.arange(2, device=device) % len(batch.labels)
-        inputs, labels = batch.inputs[pair], batch.labels[pair]
-        per_sample = measure_sample_bytes(trial, inputs, labels)
-        require_memory(
-            TRAINING_BYTES * count_parameters(network) + batch_size * per_sample,
-            f"Training on batches of {batch_size:,} samples",
-            "Lower --batch-size, or use smaller inputs (for pictures: --set data.image_size=32).",
-            device=device,
-        )
-        for layer, children in _record_children(trial, inputs, labels).items():
-            require_agreement(layer, children)
+    trial, batch = (
+        copy.deepcopy(network).train(),
+        samples.batch(order[: min(own_size, 2)], augment=True),
+    )
+    try:
+        with torch.no_grad(), backends_used(trial) as used, _record_children(trial) as children:
+            trial.loss(trial(batch.inputs, batch.labels), batch.labels, 0.0)
+    except ValueError as error:
+        if own_size > 1 or isinstance(error, InputError):
+            raise
+        raise InputError(
+            f"This model cannot train on one sample at a time ({error}). Raise --batch-size."
+        ) from error
+    per_sample = measure_sample_bytes(trial, batch.inputs, batch.labels)
+    require_memory(
+        TRAINING_BYTES * count_parameters(network) + own_size * per_sample,
+        f"Training on batches of {own_size:,} samples",
+        "Lower --batch-size, or use smaller inputs (for pictures: --set data.image_size=32).",
+        device=world.device,
+    )
+    for layer, given in children.items():
+        require_agreement(layer, given)
+    return "+".join(sorted(set(used.values()))) or "none"
 
 
-@torch.no_grad()
-def _record_children(
-    network: Model, inputs: Tensor, labels: Tensor
-) -> dict[RoutedLayer, Tensor | Capsules]:
-    """Return what each capsule layer is given."""
+@contextmanager
+def _record_children(network: Model) -> Iterator[dict[RoutedLayer, Tensor | Capsules]]:
+    """Yield what each capsule layer is given."""
     seen = {}
 
-    def record(layer: nn.Module, arguments: tuple[Tensor | Capsules, ...]) -> None:
-        if isinstance(layer, RoutedLayer) and arguments:
+    def record(layer: RoutedLayer, arguments: tuple[Tensor | Capsules, ...]) -> None:
+        if arguments:
             seen[layer] = arguments[0]
 
-    layers = [layer for layer in network.modules() if isinstance(layer, RoutedLayer)]
-    hooks = [layer.register_forward_pre_hook(record) for layer in layers]
-    network(inputs, labels)
-    for hook in hooks:
-        hook.remove()
-    return seen
+    with ExitStack() as stack:
+        for layer in network.modules():
+            if isinstance(layer, RoutedLayer):
+                stack.enter_context(layer.register_forward_pre_hook(record))
+        yield seen

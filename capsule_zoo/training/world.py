@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch import distributed as dist
 
@@ -47,11 +49,20 @@ class World:
 
     def text_from_main(self, text: str) -> str:
         """Return the main process's ``text``."""
-        if self.size == 1:
-            return text
-        own = list(text.encode(errors="surrogateescape")) if self.is_main else []
-        letters = torch.tensor(own + [0] * (self.largest(len(own)) - len(own)), dtype=torch.int32)
-        return bytes(self.total(letters).tolist()).decode(errors="surrogateescape")
+        holder = [text]
+        if self.size > 1:
+            dist.broadcast_object_list(holder, 0, device=torch.device("cpu"))
+        return holder[0]
+
+    def send_to_main(self, values: NDArray[np.float32]) -> None:
+        """Wait until the main process has taken these values with ``receive_from``."""
+        dist.send(torch.from_numpy(values).contiguous(), 0)
+
+    def receive_from(self, rank: int, shape: tuple[int, ...]) -> NDArray[np.float32]:
+        """Return the next values that this process sends."""
+        values = torch.empty(shape, dtype=torch.float32)
+        dist.recv(values, rank)
+        return values.numpy()
 
     @contextmanager
     def main_first(self) -> Iterator[None]:

@@ -5,6 +5,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from capsule_zoo._base.errors import InputError
 from capsule_zoo._base.files import Output, StrPath, claim_outputs
 from capsule_zoo._base.yamlfiles import write_yaml
@@ -21,7 +23,8 @@ from capsule_zoo.registry.config import (
     sections_from,
 )
 from capsule_zoo.runs import folder as files
-from capsule_zoo.runs.saved import Classifier, save
+from capsule_zoo.runs.classifier import ImageClassifier, TrainingImages
+from capsule_zoo.runs.saved import save
 from capsule_zoo.runs.tensorfiles import read_tensors
 from capsule_zoo.training.devices import choose_device
 from capsule_zoo.training.seeding import own_randomness, reseed
@@ -69,7 +72,7 @@ def build(
         if out is not None:
             document = config_document(sections, blueprint.components, {})
             ids = range(network.num_classes)
-            untrained = Classifier(network, None, class_ids=ids, class_names={}, config=document)
+            untrained = ImageClassifier(nn.Identity(), network, ids, {}, document, TrainingImages())
             if is_file:
                 save(untrained, out)
             else:

@@ -18,7 +18,8 @@ from capsule_zoo._base.files import Output, StrPath, atomic_path, claim_outputs,
 from capsule_zoo.contracts import Capsules
 from capsule_zoo.layers.routed import RoutedLayer, compete_locally
 from capsule_zoo.registry import entry_for_class
-from capsule_zoo.runs.saved import Classifier, load
+from capsule_zoo.runs.classifier import Classifier
+from capsule_zoo.runs.saved import load
 
 TOLERANCE = 1e-4
 _TRACED_BATCH = 3
@@ -71,7 +72,7 @@ def _export(run: StrPath, out: Path, runtime: Any) -> dict[str, Any]:
     classifier = load(run, backend="reference")
     scores = _Scores(classifier).eval()
     try:
-        program = _convert(scores, _example(classifier, _TRACED_BATCH))
+        program = _convert(scores, classifier.draw_inputs(_TRACED_BATCH))
     except Exception as error:  # The exporter has errors of many types.
         raise InputError(f"{run}: {_blame(classifier, error)}") from error
     for node in program.model.graph:
@@ -104,16 +105,6 @@ def _require_extra() -> Any:
         ) from error
 
 
-def _example(classifier: Classifier, batch: int) -> Tensor:
-    """Return inputs in the range that the model was trained on."""
-    generator, shape = torch.Generator().manual_seed(batch), (batch, *classifier.input_shape)
-    preprocessor = classifier.preprocessor
-    if preprocessor is None:
-        return torch.rand(shape, generator=generator)
-    features = torch.randn(batch, preprocessor.features, *shape[2:], generator=generator)
-    return preprocessor.spectra(features).contiguous()
-
-
 def _convert(module: nn.Module, example: Tensor) -> Any:
     with _quiet():
         return torch.onnx.export(
@@ -132,7 +123,7 @@ def _convert(module: nn.Module, example: Tensor) -> Any:
 def _difference(session: Any, scores: _Scores) -> float:
     gaps = []
     for batch in _CHECKED_BATCHES:
-        inputs = _example(scores.classifier, batch)
+        inputs = scores.classifier.draw_inputs(batch)
         theirs = session.run(None, {"inputs": inputs.numpy()})[0]
         gaps.append(np.abs(theirs - scores(inputs).numpy()).max())
     return float(np.max(gaps))

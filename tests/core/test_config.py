@@ -10,7 +10,7 @@ from capsule_zoo import InputError
 from capsule_zoo._base.yamlfiles import read_mapping, write_yaml
 from capsule_zoo.registry.config import merge, parse_assignments, read_config, sections_from
 from capsule_zoo.registry.options import convert_option, settings_from
-from capsule_zoo.runs.flags import command_words
+from capsule_zoo.runs.request import command_words
 from capsule_zoo.training.settings import TrainSettings
 
 CLEAN = "routing:\n  name: dynamic\ntrain:\n  learning_rate: 0.001\n  batch_size: 10\n"

@@ -1,6 +1,7 @@
 """One of several processes that take a step together; the main one saves what it saw."""
 
 import sys
+from functools import partial
 
 import torch
 from safetensors.torch import save_file
@@ -9,7 +10,7 @@ import capsule_zoo as cz
 from capsule_zoo.images import ImageSet
 from capsule_zoo.images.augmentation import ImageAugmentSettings
 from capsule_zoo.images.samples import ImageSamples
-from capsule_zoo.training.launch import joined
+from capsule_zoo.training.launch import join_processes
 from capsule_zoo.training.loop import Trainer
 from capsule_zoo.training.scoring import score_samples
 from capsule_zoo.training.settings import TrainSettings
@@ -28,14 +29,14 @@ def observe(world):
         for n in (300, 7)
     )
     seen = {"scores": score_samples(network, everything, world)}
-    trainer = Trainer(network, batch, TrainSettings(epochs=1, batch_size=7), world)
-    trainer.run()
+    trainer = Trainer(network, TrainSettings(epochs=1, batch_size=7), world)
+    trainer.fit(batch)
     seen["loss"] = torch.tensor(trainer.history[0]["loss"])
     return seen | {name: parameter.grad for name, parameter in network.named_parameters()}
 
 
 if __name__ == "__main__":
-    with joined("cpu", None, {}) as world:
+    with join_processes("cpu", None, partial(observe)) as world:
         together = observe(world)
     if world.is_main:
         save_file({k: v.contiguous() for k, v in together.items()}, sys.argv[1] + "/together")

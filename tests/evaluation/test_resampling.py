@@ -11,6 +11,7 @@ from capsule_zoo._base.errors import InputError
 from capsule_zoo.scenes import open_scene
 from capsule_zoo.scenes.transfer.band_estimation import band_covariance
 from capsule_zoo.scenes.transfer.resampling import match_bands
+from capsule_zoo.scenes.transfer.training_scene import Sensor
 from support.scenes import make_scene, write_scene
 
 TRAINED = make_scene(rows=6, cols=8)
@@ -18,15 +19,9 @@ STORED = TRAINED.read()
 
 
 def matched(scene, trained=TRAINED):
-    facts = {k: getattr(trained, k) for k in ("wavelengths", "good_bands", "scale", "offset")}
     everywhere = np.ones(trained.shape[:2], bool)
-    return match_bands(
-        scene,
-        bands=trained.shape[2],
-        mean=trained.read().mean((0, 1)),
-        covariance=band_covariance(trained, everywhere, inductive=False, seed=0),
-        **facts,
-    )
+    covariance = band_covariance(trained, everywhere, inductive=False, seed=0)
+    return match_bands(scene, Sensor.from_scene(trained), trained.read().mean((0, 1)), covariance)
 
 
 def seen_at(centres, seed=0):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import capsule_zoo as cz
-from capsule_zoo._base.progress import silent
 from capsule_zoo.registry.components import resolve
+from capsule_zoo.runs.job import Job
 from capsule_zoo.runs.mapping import map_scene
 from capsule_zoo.scenes import Scene, inference, scratch, windows
 from capsule_zoo.scenes.features import spectra
@@ -41,16 +41,18 @@ def test_training_reads_a_sample_and_the_training_windows():
 def test_a_map_made_in_small_pieces_is_the_same(scene_run, monkeypatch, refiner):
     classifier, scene = cz.load(scene_run), make_scene(70, 90, noise=400)
     refiner, world = resolve("refiner", refiner).build(), World(classifier.preprocessor.mean.device)
-    classifier.training_pixels = None  # Recognising a cube as small as this reads all of it.
+    job = Job(classifier, world, refiner=refiner)
+    # Recognising a cube as small as this reads all of it.
+    monkeypatch.setattr("capsule_zoo.runs.mapping.is_fingerprint_of", lambda *_: False)
     monkeypatch.setattr(_edges, "SAMPLE_PIXELS", 1000)
-    whole = map_scene(classifier, scene, world, silent, refiner=refiner)
+    whole = map_scene(job, scene)
 
     monkeypatch.setattr(inference, "LARGEST_SIDE", 24)
     monkeypatch.setattr(windows, "SWATH_BYTES", 1)
     monkeypatch.setattr(scratch, "IN_MEMORY_BYTES", 1)
     monkeypatch.setattr("capsule_zoo.maps.refiner._TILE_SIDE", 24)
     cube = WatchedCube(scene.cube)
-    pieces = map_scene(classifier, replace(scene, cube=cube), world, silent, refiner=refiner)
+    pieces = map_scene(job, replace(scene, cube=cube))
     assert max(cube.pixels_read()) <= (24 + classifier.input_shape[1]) ** 2 < 70 * 90 / 2
     np.testing.assert_allclose(pieces.confidence, whole.confidence, atol=1e-4)
     np.testing.assert_array_equal(pieces.ids, whole.ids)

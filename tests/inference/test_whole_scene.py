@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import capsule_zoo as cz
-from capsule_zoo.runs.saved import Classifier
+from capsule_zoo.runs.classifier import SceneClassifier
 from capsule_zoo.scenes import inference
 from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
 from support.inference import patch_by_patch
@@ -34,14 +34,14 @@ def classifier_for(scene, name="hybrid-capsnet", options=SMALL, **preprocess):
     with torch.no_grad():
         for weight in network.parameters():
             weight *= 2
-    return Classifier(network, preprocessor, class_ids=(1, 2, 3), class_names={}, config={}).eval()
+    return SceneClassifier(preprocessor, network, (1, 2, 3), {}, {}, None).eval()
 
 
-def by_tile(classifier, scene, **how):
+def by_tile(classifier, scene, patchwise=False, only=None):
     scores = np.full((*scene.shape[:2], len(classifier.class_ids)), np.nan, np.float32)
     valid = np.zeros(scene.shape[:2], bool)
     parts = (classifier.preprocessor, classifier.network)
-    for tile in inference.score_tiles(scene, *parts, device="cpu", **how):
+    for tile in inference.score_tiles(scene, inference.list_tiles(scene, only), *parts, patchwise):
         scores[tile.rows, tile.cols], valid[tile.rows, tile.cols] = tile.scores, tile.valid
     return scores, valid
 
@@ -135,14 +135,13 @@ def test_values_that_overflow_are_not_mapped_as_the_first_class():
         by_tile(classifier_for(scene), replace(scene, cube=cube))
 
 
-def test_shares_of_the_wanted_tiles_make_up_the_whole():
+def test_only_the_wanted_tiles_are_scored():
     scene = make_scene(14, 21)
     classifier, only = classifier_for(scene), np.zeros((14, 21), bool)
     only[0, 0] = only[0, 20] = only[13, 10] = True
-    shares = [by_tile(classifier, scene, only=only, share=(rank, 2)) for rank in range(2)]
-    assert [valid.sum() for _, valid in shares] == [2 * 49, 49]
-    joined = np.fmax(shares[0][0], shares[1][0])
-    np.testing.assert_array_equal(joined[only], by_tile(classifier, scene)[0][only])
+    scores, valid = by_tile(classifier, scene, only=only)
+    assert valid.sum() == 3 * 49
+    np.testing.assert_array_equal(scores[only], by_tile(classifier, scene)[0][only])
 
 
 def test_the_front_end_runs_once_per_tile():

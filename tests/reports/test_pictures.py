@@ -11,13 +11,13 @@ from capsule_zoo.reports.figures import votes
 from capsule_zoo.reports.figures.couplings import draw_couplings, record_routing
 from capsule_zoo.reports.figures.decoding import draw_perturbations, draw_reconstructions
 from capsule_zoo.reports.figures.subject import NotApplicableError, Subject, open_subject
-from capsule_zoo.runs.saved import Classifier
+from capsule_zoo.runs.classifier import ImageClassifier, TrainingImages
 from capsule_zoo.scenes.scene import Scene
 
 
 def subject_of(network, inputs, **more):
     ids = range(network.num_classes)
-    classifier = Classifier(network, None, class_ids=ids, class_names={}, config={}).eval()
+    classifier = ImageClassifier(torch.nn.Identity(), network, ids, {}, {}, TrainingImages()).eval()
     return Subject(classifier, inputs, ["here"] * len(inputs), [None] * len(inputs), **more)
 
 

@@ -17,7 +17,7 @@ no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has 
 def desk(tmp_path, monkeypatch, scene_run):
     """A working folder with an earlier run and faulty files, in which nothing may train."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Trainer, "run", lambda self: pytest.fail("training began"))
+    monkeypatch.setattr(Trainer, "fit", lambda *_: pytest.fail("training began"))
     scene = make_scene()
     whole = write_scene(tmp_path / "scene.h5", scene).read_bytes()
     (tmp_path / "cut.h5").write_bytes(whole[: len(whole) // 2])

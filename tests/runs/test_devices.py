@@ -1,17 +1,17 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import capsule_zoo as cz
-from capsule_zoo.models.assembly import Blueprint
-from capsule_zoo.sources.opening import DataSettings, open_data
+from capsule_zoo.runs.request import RunRequest
+from capsule_zoo.runs.tasks import open_task
 from capsule_zoo.training.devices import choose_device
 from capsule_zoo.training.step import Stepper
 from capsule_zoo.training.world import World
-from capsule_zoo.workflows.tasks.images import ImageTask
-from capsule_zoo.workflows.tasks.scenes import SceneTask
+from capsule_zoo.workflows.train import plan_run
 from support.runs import train_quickly
-from support.scenes import make_scene
 
 MODELS = ["original-capsnet", "hybrid-capsnet"]
 
@@ -27,22 +27,18 @@ def test_forward_on_fake_cuda_tensors(name):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_whole_training_step_stays_on_the_device_and_reads_no_value(name):
+def test_whole_training_step_stays_on_the_device_and_reads_no_value(name, scene_file):
     """On ``meta``, a stray CPU tensor and any wait for a value both raise."""
-    world, blueprint = (
-        World(torch.device("meta")),
-        Blueprint.from_sections({"model": {"name": name}}),
+    source = "digits" if name == MODELS[0] else str(scene_file)
+    request = RunRequest.from_sections({"model": {"name": name}, "data": {"source": source}})
+    cpu, world = World(torch.device("cpu")), World(torch.device("meta"))
+    plan = plan_run(open_task(request.source, cpu), request, cpu)
+    samples = plan.task.cut_samples(
+        replace(plan.job, world=world), plan.recipe, plan.task.split.train
     )
-    if blueprint.model.cls.for_scenes:
-        task = SceneTask(make_scene(), DataSettings(), blueprint, {}, seed=0)
-    else:
-        data = DataSettings(source="digits")
-        task = ImageTask(open_data(data)[0], data, blueprint, {}, seed=0)
-    classifier = task.classifier({})
-    samples, _ = task.samples(classifier, world)
-    network = classifier.network.to("meta")
+    network = plan.job.classifier.network.to("meta")
     batch = samples.batch(samples.order()[:5], augment=True)
-    totals = Stepper(network, task.settings["train"], world)(batch, 0.5)
+    totals = Stepper(network, plan.recipe.train, world)(batch, 0.5)
     assert (totals.device.type, totals.shape) == ("meta", (3,))
     assert all(parameter.grad.is_meta for parameter in network.parameters())
 

@@ -28,16 +28,16 @@ class Deaf(cz.Squash):
 @pytest.mark.parametrize(
     ("step", "what"),
     [
-        ("training.write_run_report", "report.html"),
-        ("scene_task.save_map_figure", "map.png"),
-        ("scene_task.audit", "audit"),
+        ("workflows.writing.write_run_report", "report.html"),
+        ("runs.tasks.scenes.save_map_figure", "map.png"),
+        ("runs.tasks.scenes.audit", "audit"),
     ],
 )
 def test_a_failed_extra_does_not_cost_the_run(scene_file, tmp_path, monkeypatch, step, what):
     def fail(*_, **__):
         raise MemoryError("too large")
 
-    monkeypatch.setattr(f"capsule_zoo.runs.{step}", fail)
+    monkeypatch.setattr(f"capsule_zoo.{step}", fail)
     train_quickly(scene_file, tmp_path, BRIEF)
     metrics = json.loads((tmp_path / "metrics.json").read_text())
     assert metrics["failed"] == {what: "MemoryError: too large"}

@@ -16,7 +16,7 @@ from capsule_zoo.scenes.transfer.recognition import find_by_grain, read_grain
 from capsule_zoo.sources.fingerprints import (
     cube_fingerprint,
     images_fingerprint,
-    is_same_cube,
+    is_fingerprint_of,
     is_same_data,
 )
 from support.runs import train_quickly
@@ -38,7 +38,7 @@ def pines_model(tmp_path_factory):
 @pytest.fixture(params=["stored", "format 1"])
 def model(request, pines_model, monkeypatch):
     if request.param == "format 1":
-        monkeypatch.setattr(pines_model, "landmarks", None)
+        monkeypatch.setattr(pines_model.origin, "landmarks", np.zeros(0))
     return pines_model
 
 
@@ -180,8 +180,8 @@ def test_any_change_in_large_data_changes_its_fingerprint():
     before = cube_fingerprint(Scene(cube))
     cube[1, 0, 0] = 2
     format_1 = before.partition("+")[0]
-    assert not is_same_cube(before, Scene(cube))
-    assert is_same_cube(format_1, Scene(cube))
+    assert not is_fingerprint_of(before, Scene(cube))
+    assert is_fingerprint_of(format_1, Scene(cube))
     assert is_same_data(format_1 + "split", before + "split")
     images = ImageSet(np.zeros((600, 1, 2, 2), np.uint8), np.zeros(600))
     before = images_fingerprint(images)

@@ -126,7 +126,7 @@ def test_a_terminated_predict_leaves_nothing(scene_run, cli, monkeypatch):
     def terminate(*_):
         signal.raise_signal(signal.SIGTERM)
 
-    monkeypatch.setattr("capsule_zoo.workflows.predict.tile_ids", terminate)
+    monkeypatch.setattr("capsule_zoo.scenes.inference.Tile.best_ids", terminate)
     assert cli("predict", scene_run, "--out", "new/map.hdr").exit_code == 143
     assert not list(Path().iterdir())
 
@@ -217,7 +217,7 @@ def test_a_run_survives_a_stop_while_it_is_moved_aside(run, monkeypatch, moves):
 def test_forcing_twice_keeps_the_only_finished_run(run, scene_file, monkeypatch):
     model = (run / "model.safetensors").read_bytes()
     with monkeypatch.context() as patch:
-        patch.setattr("capsule_zoo.workflows.train.write_json", press_ctrl_c)
+        patch.setattr("capsule_zoo.workflows.writing.write_json", press_ctrl_c)
         for seed in (1, 2):
             with pytest.raises(KeyboardInterrupt):
                 train_quickly(scene_file, run, BRIEF, force=True, seed=seed)

@@ -19,6 +19,7 @@ from capsule_zoo.reports.figures.canvas import new_figure, show
 from capsule_zoo.reports.figures.subject import NotApplicableError, Subject
 from capsule_zoo.reports.pages.charts import BLUE
 from capsule_zoo.reports.pages.image_exhibits import as_rgb
+from capsule_zoo.runs.classifier import SceneClassifier
 
 # The range and step of Figure 4 in Sabour, Frosst and Hinton (2017).
 OFFSETS = np.linspace(-0.25, 0.25, 11)
@@ -72,7 +73,7 @@ def draw_perturbations(subject: Subject) -> Figure:
 
 
 def _rebuilt_spectra(subject: Subject, rebuilt: Tensor) -> Figure:
-    assert subject.scene is not None and subject.classifier.preprocessor is not None
+    assert subject.scene is not None
     axis, count = BandAxis(subject.scene), len(rebuilt)
     features = subject.classifier.preprocessor(subject.inputs)
     given, made = _centre_spectra(subject, torch.stack([features, rebuilt]))
@@ -105,8 +106,8 @@ def _perturbed_spectra(
 
 def _centre_spectra(subject: Subject, features: Tensor) -> NDArray[Any]:
     """Turn (..., features, side, side) into the stored spectra that best fit the centre's."""
+    assert isinstance(subject.classifier, SceneClassifier)
     preprocessor = subject.classifier.preprocessor
-    assert preprocessor is not None
     mean = preprocessor.mean.double().numpy()
     centred = subject.spectra - mean
     back = np.linalg.lstsq(centred @ preprocessor.projection.numpy(), centred, rcond=1e-6)[0]

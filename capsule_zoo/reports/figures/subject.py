@@ -14,12 +14,14 @@ from torch import Tensor
 from capsule_zoo._base.errors import InputError
 from capsule_zoo._base.files import StrPath
 from capsule_zoo._base.text import class_name
-from capsule_zoo.images import ImageData
 from capsule_zoo.images.samples import unit_range
 from capsule_zoo.maps.figure import legible
+from capsule_zoo.runs.classifier import Classifier, SceneClassifier
 from capsule_zoo.runs.mapping import as_trained
-from capsule_zoo.runs.reopening import held_out_images, own_split, reopen, was_trained_on
-from capsule_zoo.runs.saved import Classifier, load
+from capsule_zoo.runs.saved import load
+from capsule_zoo.runs.tasks import find_task_class
+from capsule_zoo.runs.tasks.images import ImageTask
+from capsule_zoo.runs.tasks.scenes import SceneTask
 from capsule_zoo.scenes.features.spectra import draw_sample
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.windows import read_around, read_values
@@ -106,19 +108,22 @@ def open_subject(
     if len(samples) > MOST_SHOWN:
         raise InputError(f"--sample is given {len(samples)} times. Give it {MOST_SHOWN} at most.")
     classifier = load(run)
-    found = reopen(classifier, {"data": data, **flags}, with_labels=False)
-    is_own = was_trained_on(classifier, found)
-    if isinstance(found, ImageData):
-        return _of_images(run, classifier, found, samples, is_own=is_own)
+    task = find_task_class(classifier).reopen(classifier, {"data": data, **flags})
+    is_own = task.was_learned_by(classifier)
     if is_own:
-        split, scene = own_split(run, classifier, found)
+        task = task.restore_split(run, classifier)
+    if isinstance(task, ImageTask):
+        return _of_images(classifier, task, samples, is_own=is_own)
+    assert isinstance(task, SceneTask) and isinstance(classifier, SceneClassifier)
+    scene, split = task.data, task.split
+    if is_own:
         assert scene.labels is not None
         places = np.argwhere(split.test if split.test.any() else split.train)
         turns = _in_turns(scene.labels[tuple(places.T)])[:POOL_PIXELS]
         pool = [(row, col) for row, col in places[turns].tolist()]
         count = len({scene.labels[pixel] for pixel in pool})
     else:
-        scene, count = found, MOST_SHOWN
+        count = MOST_SHOWN
         pool = _pixels_with_data(scene)
     pixels = [_pixel(sample, scene) for sample in samples] or pool[: min(count, MOST_SHOWN)]
     ids = [int(scene.labels[p]) if is_own and scene.labels is not None else 0 for p in pixels]
@@ -137,14 +142,14 @@ def patches(classifier: Classifier, scene: Scene, pixels: Iterable[Pixel]) -> Te
 
 
 def _of_images(
-    run: StrPath,
     classifier: Classifier,
-    data: ImageData,
+    task: ImageTask,
     samples: Sequence[Sample],
     *,
     is_own: bool,
 ) -> Subject:
-    images = (held_out_images(run, classifier, data) if is_own else data.tests).get("test")
+    data = task.data
+    images = (task.test_sets if is_own else data.tests).get("test")
     if images is None or not len(images):
         images = data.train
     labels = np.sort(images.labels.reshape(len(images), -1), axis=1)

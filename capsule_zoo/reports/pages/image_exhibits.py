@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from capsule_zoo._base.text import class_name
 from capsule_zoo.images import ImageSet
 from capsule_zoo.reports.pages.rendering import inline_picture
-from capsule_zoo.runs.saved import Classifier
+from capsule_zoo.runs.classifier import Classifier
 
 _LONGEST_SIDE = 112
 _MISTAKES, _SUCCESSES = 24, 8

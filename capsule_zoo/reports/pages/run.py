@@ -15,7 +15,7 @@ from capsule_zoo.reports.pages.image_exhibits import image_exhibits
 from capsule_zoo.reports.pages.privacy import hide_folders
 from capsule_zoo.reports.pages.rendering import inline_picture, write_page
 from capsule_zoo.reports.pages.scene_exhibits import scene_exhibits
-from capsule_zoo.runs.saved import Classifier
+from capsule_zoo.runs.classifier import Classifier
 
 _LARGEST_TABLE = 30
 _CONFUSIONS = 5

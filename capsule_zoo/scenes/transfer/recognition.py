@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from capsule_zoo.scenes.inference import tile_side
 from capsule_zoo.scenes.scene import Scene
+from capsule_zoo.scenes.transfer.training_scene import TrainingScene
 from capsule_zoo.scenes.windows import blocks, bounding_block, read_values
 
 RADIUS = 3
@@ -35,6 +36,20 @@ Grain = NDArray[np.int8]
 def thin_out(items: NDArray[Any], most: int = MOST_PIXELS) -> NDArray[Any]:
     """Return at most so many of the items, evenly spaced."""
     return items[:: max(1, -(-len(items) // most))]
+
+
+def sign_pixels(scene: Scene, bands: Mask, pixels: NDArray[Any]) -> Grain:
+    """Return the signatures by which these training pixels are known again."""
+    return read_grain(scene, bands, thin_out(pixels[:, :2]))
+
+
+def find_training_pixels(scene: Scene, bands: Mask, asked: Mask, origin: TrainingScene) -> Mask:
+    """Return the ``asked`` pixels that were trained on, in a scene with the run's bands."""
+    trained, sensor = origin.training_pixels[:, :2], origin.sensor
+    copied = find_by_grain(scene, bands, asked, trained, origin.signatures)
+    if copied.any():
+        return copied
+    return find_by_ground(scene, asked, trained, sensor.crs, sensor.transform)
 
 
 def read_grain(scene: Scene, bands: Mask, pixels: NDArray[Any]) -> Grain:

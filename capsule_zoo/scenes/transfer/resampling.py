@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo.scenes.bands import band_ranges
 from capsule_zoo.scenes.features.spectra import Matrix, sample_scene
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.transfer.band_estimation import Spectra, estimator, interpolation
+from capsule_zoo.scenes.transfer.training_scene import Sensor
 
 # In units of the run's usual band spacing: centres this near are the same band, and a band is
 # estimated only from one that is at most this far away.
@@ -56,30 +57,13 @@ class _Resampled:
         return values[..., bands]
 
 
-def match_bands(
-    scene: Scene,
-    *,
-    bands: int,
-    wavelengths: ArrayLike | None,
-    good_bands: ArrayLike | None,
-    scale: ArrayLike,
-    offset: ArrayLike,
-    mean: ArrayLike,
-    covariance: ArrayLike | None = None,
-) -> Scene:
-    """Return ``scene`` if it fits a run, or else a lazy view of it that does.
+def match_bands(scene: Scene, sensor: Sensor, mean: Matrix, covariance: NDArray[Any]) -> Scene:
+    """Return ``scene`` if it fits a run's sensor, or else a lazy view of it that does.
 
-    Args:
-        scene: The scene to predict.
-        bands: The number of bands of the scene that the run was trained on.
-        wavelengths: That scene's band centres in nm.
-        good_bands: The bands of it that were used.
-        scale: Its scale factor, one or per band.
-        offset: Its offset.
-        mean: Its mean stored spectrum. This settles whether to convert the values when only one
-            of the scenes declares a scale.
-        covariance: That of its stored spectra, by which bands that are missing are estimated.
+    ``mean`` and ``covariance`` are those of the stored spectra that the run was trained on.
     """
+    bands, good_bands, wavelengths = sensor.bands, sensor.good_bands, sensor.wavelengths
+    scale, offset = sensor.scale, sensor.offset
     needed = np.ones(bands, bool) if good_bands is None else np.asarray(good_bands, bool)
     centres = None if wavelengths is None else np.asarray(wavelengths, np.float64)
     same_bands = _has_same_bands(scene, bands, centres)

@@ -20,14 +20,14 @@ from capsule_zoo._base.files import StrPath, require_writable, user_path, write_
 from capsule_zoo._base.progress import Progress, silent
 from capsule_zoo.reports.pages.comparison import write_comparison_report
 from capsule_zoo.runs import folder as files
+from capsule_zoo.runs.tasks.interface import optional_step
 from capsule_zoo.training.devices import choose_device
 from capsule_zoo.training.interrupts import Interrupted
-from capsule_zoo.training.launch import joined, require_shareable
+from capsule_zoo.training.launch import join_processes, require_shareable
 from capsule_zoo.workflows.compare import folder as stored
 from capsule_zoo.workflows.compare.diagnostics import diagnose_run
 from capsule_zoo.workflows.compare.trials import settle
 from capsule_zoo.workflows.compare.variants import Request, Variant
-from capsule_zoo.workflows.tasks.interface import optional_step
 from capsule_zoo.workflows.train import run_training
 
 _TICKETS = ".taken"
@@ -83,9 +83,9 @@ def compare(
     request = request.updated({"data": data, **arguments}, vary or {}, seeds)
     variants = request.variants()
     numbers = range(variants[0].seed, variants[0].seed + request.seeds)
-    job = {"call": "compare", "vary": request.vary, "seeds": request.seeds, **request.arguments}
+    job = partial(compare, vary=request.vary, seeds=request.seeds, **request.arguments)
     with (
-        joined(variants[0].device, devices, job) as world,
+        join_processes(variants[0].device, devices, job) as world,
         _each_notice_once(),
         ExitStack() as stack,
     ):

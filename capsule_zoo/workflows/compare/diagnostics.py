@@ -3,26 +3,18 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from capsule_zoo.contracts import Capsules
-from capsule_zoo.images.augmentation import ImageAugmentSettings
-from capsule_zoo.images.samples import ImageSamples
 from capsule_zoo.layers.routed import Recording, RoutedLayer, as_capsules
 from capsule_zoo.models.model import Model
-from capsule_zoo.registry.options import settings_from
-from capsule_zoo.runs.reopening import held_out_images, own_split, reopen
-from capsule_zoo.runs.saved import Classifier, load
-from capsule_zoo.scenes.features.augment import AugmentSettings
-from capsule_zoo.scenes.features.patches import ScenePatches
-from capsule_zoo.scenes.features.preprocessing import PreprocessSettings
-from capsule_zoo.scenes.scene import Scene
-from capsule_zoo.training.batches import Samples
+from capsule_zoo.runs.job import Job
+from capsule_zoo.runs.saved import load
+from capsule_zoo.runs.tasks import find_task_class
+from capsule_zoo.training.world import World
 
 MOST_SAMPLES = 512
 DEAD_BELOW = 0.01
@@ -36,7 +28,8 @@ def diagnose_run(run: Path, device: torch.device) -> Diagnostics:
     classifier = load(run)
     if not _routed_layers(classifier):
         return {}
-    samples = _test_samples(run, classifier.to(device), device)
+    task = find_task_class(classifier).reopen(classifier, {}).restore_split(run, classifier)
+    samples = task.sample_test_side(Job(classifier.to(device), World(device)), MOST_SAMPLES)
     batches = torch.arange(len(samples), device=device).split(_BATCH)
     return diagnose(classifier.network, (samples.batch(b, augment=False).inputs for b in batches))
 
@@ -120,23 +113,3 @@ def _first_pass_only(routings: Sequence[nn.Module]) -> Iterator[None]:
 
 def _routed_layers(module: nn.Module) -> list[RoutedLayer]:
     return [layer for layer in module.modules() if isinstance(layer, RoutedLayer)]
-
-
-def _test_samples(run: Path, classifier: Classifier, device: torch.device) -> Samples:
-    rng = np.random.default_rng(0)
-    data = reopen(classifier, {}, with_labels=False)
-    if not isinstance(data, Scene):
-        images = held_out_images(run, classifier, data)["test"]
-        chosen = images.subset(rng.permutation(len(images))[:MOST_SAMPLES])
-        as_tested = replace(chosen, targets=None, originals=None, redraw=None)
-        return ImageSamples(as_tested, ImageAugmentSettings(), device)
-    split, scene = own_split(run, classifier, data)
-    mask = split.test.copy()
-    mask[split.test] = rng.permutation(int(split.test.sum())) < MOST_SAMPLES
-    assert classifier.preprocessor is not None
-    # No label is looked at, and a test pixel's own may be one that the model never saw.
-    anonymous = replace(scene, labels=mask.astype(np.int32))
-    settings = settings_from(PreprocessSettings, "preprocess", classifier.config["preprocess"])
-    return ScenePatches(
-        anonymous, classifier.preprocessor, settings, mask, [1], AugmentSettings(), device
-    )

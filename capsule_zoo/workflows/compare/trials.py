@@ -4,22 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo._base.progress import Progress
-from capsule_zoo.runs.checkpoint import require_tensorboard
+from capsule_zoo.runs.request import RunRequest
+from capsule_zoo.runs.tasks import open_task
 from capsule_zoo.scenes.splits.split import parse_split
-from capsule_zoo.sources.fingerprints import fingerprint, images_fingerprint
 from capsule_zoo.training.devices import choose_device
 from capsule_zoo.training.seeding import own_randomness
 from capsule_zoo.training.world import World
 from capsule_zoo.workflows.compare.code_digest import digest_code
 from capsule_zoo.workflows.compare.variants import Variant
-from capsule_zoo.workflows.plan import plan_run, rehearse
-from capsule_zoo.workflows.tasks.images import ImageTask
-from capsule_zoo.workflows.tasks.interface import Task
-from capsule_zoo.workflows.tasks.scenes import SceneTask
+from capsule_zoo.workflows.train import plan_run
 
 
 @dataclass(frozen=True)
@@ -60,33 +55,23 @@ def _try(variant: Variant) -> Trial:
     try:
         world = World(choose_device(variant.device))
         with own_randomness(world.device):
-            plan = plan_run(variant.sections, world)
-            tested = _test_digest(plan.task)
-            samples, _ = plan.task.samples(plan.classifier, world)
-            rehearse(plan.classifier.network, samples, plan.settings, world)
-        if plan.settings.tensorboard:
-            require_tensorboard()
+            request = RunRequest.from_sections(variant.sections)
+            plan = plan_run(open_task(request.source, world), request, world)
+            tested = plan.task.test_fingerprint
+            if tested is None:
+                raise InputError(
+                    f"--split {plan.task.split_name}: leaves nothing to test, so there is nothing "
+                    "to compare. Use a split with a test side."
+                )
+            plan.cut_training_set()
     except InputError as error:
         if not variant.options:
             raise
         raise InputError(f"With {variant.name}: {error}") from error
-    config = plan.classifier.config
+    config = plan.config
     follows = (
         config["data"]["buffer"] is None and parse_split(config["data"]["split"]).kind == "blocks"
     )
-    window = plan.classifier.input_shape[1]
+    window = plan.job.classifier.input_shape[1]
     code = digest_code(config["providers"])
     return Trial(config, plan.task.fingerprint + tested, window if follows else None, code)
-
-
-def _test_digest(task: Task) -> str:
-    if isinstance(task, SceneTask) and task.split.test.any():
-        return fingerprint(np.flatnonzero(task.split.test), task.labels[task.split.test])
-    if isinstance(task, ImageTask) and task.images.tests:
-        return images_fingerprint(task.images.tests["test"])
-    if isinstance(task, ImageTask) and len(task.indices["test"]):
-        return fingerprint(task.indices["test"])
-    raise InputError(
-        f"--split {task.settings['data'].split}: leaves nothing to test, so there is nothing to "
-        "compare. Use a split with a test side."
-    )

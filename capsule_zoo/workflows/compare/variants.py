@@ -16,7 +16,7 @@ from capsule_zoo._base.yamlfiles import parse_value, plain
 from capsule_zoo.registry.config import COMPONENT_SECTIONS, Sections, merge, sections_from
 from capsule_zoo.registry.options import convert_option, option_key, settings_from
 from capsule_zoo.reports.comparison_tables import UNSET, format_varied_value
-from capsule_zoo.runs.flags import command_words, layers_from_arguments
+from capsule_zoo.runs.request import command_words, layers_from_arguments
 from capsule_zoo.sources.opening import DataSettings
 from capsule_zoo.training.settings import TrainSettings
 

@@ -1,36 +1,24 @@
-"""From scikit-learn's ``X`` to images or pixel positions."""
+"""Scikit-learn's ``X`` as images."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from torch.nn import functional as F
 
 from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo.contracts import InputShape
+from capsule_zoo.images import ImageData, ImageSet
+from capsule_zoo.models.assembly import Blueprint
+from capsule_zoo.runs.job import AnyJob
+from capsule_zoo.runs.tasks.images import ImageTask, score_images
 from capsule_zoo.scenes.features.outliers import WILD_SPANS
 
 _MOST_COLOURS = 4
 _SMALLEST_FLAT_IMAGE = 5
-
-
-def as_pixels(X: ArrayLike, grid: tuple[int, ...] | None = None) -> NDArray[np.int64]:
-    """Return ``(n, 2)`` rows and columns, which must lie in ``grid`` if that is given."""
-    pixels = np.asarray(X)
-    if pixels.ndim != 2 or pixels.shape[1] != 2 or not (pixels == np.round(pixels)).all():
-        raise InputError(
-            f"X must hold a whole row and column for each pixel, shaped (n, 2), but got shape "
-            f"{pixels.shape} in {pixels.dtype}. Try np.argwhere(labels > 0)."
-        )
-    if grid is not None and (outside := ((pixels < 0) | (pixels >= grid)).any(axis=1)).any():
-        raise InputError(
-            f"X: pixel {pixels[outside][0].tolist()} lies outside the scene's {grid[0]} rows and "
-            f"{grid[1]} columns. Give the row first, and count from 0."
-        )
-    return pixels.astype(np.int64)
 
 
 def _usual_range(X: NDArray[Any]) -> tuple[float, float]:
@@ -81,6 +69,28 @@ class ImageLayout:
         channels, height, width = shape
         span = high - low or 1.0
         return cls(given, (channels, height, width), channels_last, low, span, (height, width))
+
+    def suit(self, blueprint: Blueprint, classes: int) -> "ImageLayout":
+        """Return a layout that enlarges images which are too small for the model."""
+        model = blueprint.model.cls
+        if model.for_scenes and self.given == (2,):
+            raise InputError(
+                "X looks like the rows and columns of pixels. Pass their cube as scene."
+            )
+        if blueprint.fits(self.shape, classes):
+            return self
+        _, height, width = np.maximum(self.shape, model.default_input_shape).tolist()
+        notice(f"The images are too small for the model, so they are enlarged to {height}x{width}.")
+        return replace(self, size=(height, width))
+
+    def make_task(self, X: NDArray[Any], classes: NDArray[Any]) -> ImageTask:
+        """Label the images with class indices."""
+        ids = tuple(range(classes.max() + 1))
+        return ImageTask(ImageData(ImageSet(self.apply(X), classes), {}, ids, source="X"))
+
+    def score(self, job: AnyJob, X: NDArray[Any], classes: int) -> NDArray[np.float32]:
+        """Return ``(n, classes)`` scores."""
+        return score_images(job, ImageSet(self.apply(X), np.zeros((len(X), 0), np.int64)), "")
 
     def apply(self, X: NDArray[Any]) -> NDArray[np.float32]:
         """Return ``(n, channels, height, width)`` images."""

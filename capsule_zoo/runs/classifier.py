@@ -1,0 +1,118 @@
+"""A network with all that it needs to predict: one class for images, and one for scenes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from capsule_zoo.contracts import InputShape, Output
+from capsule_zoo.models.model import Model, require_input_shape
+from capsule_zoo.scenes.features.preprocessing import Preprocessor
+from capsule_zoo.scenes.transfer.training_scene import TrainingScene
+
+
+class Classifier(nn.Module):
+    """A network with its preprocessing: images in [0, 1] or stored cube values in, scores out.
+
+    Attributes:
+        class_ids: The user's id of each column of ``scores``, ascending.
+        class_names: The names of those that have one.
+        config: The run's config.
+        origin: What it remembers of its training data, to hold other data against.
+    """
+
+    def __init__(
+        self,
+        preprocessor: nn.Module,
+        network: Model,
+        class_ids: Sequence[int],
+        class_names: Mapping[int, str],
+        config: Mapping[str, Any],
+        origin: "TrainingImages | TrainingScene",
+    ) -> None:
+        super().__init__()
+        self.preprocessor = preprocessor
+        self.network = network
+        self.class_ids = tuple(int(value) for value in class_ids)
+        self.class_names = {int(key): str(name) for key, name in class_names.items()}
+        self.config = dict(config)
+        self.origin = origin
+
+    @property
+    def input_shape(self) -> InputShape:
+        """Channels, height and width of what ``forward`` takes."""
+        return self.network.input_shape
+
+    def forward(self, inputs: Tensor, labels: Tensor | None = None) -> Output:
+        return self.network(self.features(inputs), labels)
+
+    def features(self, inputs: Tensor) -> Tensor:
+        """Return what the network reads."""
+        require_input_shape(inputs, self.input_shape)
+        return self.preprocessor(inputs)
+
+    def draw_inputs(self, count: int) -> Tensor:
+        """Return random inputs in the range that it was trained on."""
+        generator = torch.Generator().manual_seed(count)
+        return torch.rand(count, *self.input_shape, generator=generator)
+
+
+@dataclass
+class TrainingImages:
+    """What a model remembers of its images; nothing if it was only built.
+
+    Attributes:
+        trained_on: A fingerprint of the set.
+        held_out: A fingerprint of which of them were kept for testing.
+        signatures: A digest of each of the others. Format 1 has none.
+    """
+
+    trained_on: str | None = None
+    held_out: str | None = None
+    signatures: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
+
+    @property
+    def split_key(self) -> object:
+        """Equal for two models that divided the same data alike."""
+        return self.held_out
+
+
+class ImageClassifier(Classifier):
+    """Classifies images, which its network reads as they are."""
+
+    origin: TrainingImages
+
+
+class SceneClassifier(Classifier):
+    """Classifies the centre pixel of a patch of a cube."""
+
+    preprocessor: Preprocessor
+    origin: TrainingScene
+
+    @property
+    def input_shape(self) -> InputShape:
+        side = self.network.input_shape[1] + 2 * self.preprocessor.margin
+        return self.preprocessor.bands, side, side
+
+    @property
+    def used_bands(self) -> NDArray[np.bool_]:
+        """Which bands it reads."""
+        return self.preprocessor.used.cpu().numpy()
+
+    def forward(self, inputs: Tensor, labels: Tensor | None = None) -> Output:
+        output = super().forward(inputs, labels)
+        if output.reconstruction is not None:
+            # The decoder rebuilds the middle of a patch; the smoothing's margin repeats its edge.
+            middle = self.preprocessor.spectra(output.reconstruction)
+            output.reconstruction = F.pad(middle, [self.preprocessor.margin] * 4, "replicate")
+        return output
+
+    def draw_inputs(self, count: int) -> Tensor:
+        generator = torch.Generator().manual_seed(count)
+        shape = (count, self.preprocessor.features, *self.input_shape[1:])
+        return self.preprocessor.spectra(torch.randn(shape, generator=generator)).contiguous()

@@ -1,0 +1,178 @@
+"""What training, evaluating, predicting and explaining need of data, a scene or images alike."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+import numpy as np
+from torch import nn
+
+from capsule_zoo._base.errors import notice
+from capsule_zoo._base.files import Claim, Output, StrPath
+from capsule_zoo.images import ImageData
+from capsule_zoo.models.assembly import Blueprint
+from capsule_zoo.runs.job import ClassifierT, Job
+from capsule_zoo.runs.predictions import PredictRequest
+from capsule_zoo.runs.reopening import Flags
+from capsule_zoo.runs.request import RunRequest
+from capsule_zoo.scenes.scene import Scene
+from capsule_zoo.scenes.splits.masks import Split
+from capsule_zoo.scenes.splits.stratified import Mask
+from capsule_zoo.sources.fingerprints import is_fingerprint_of
+from capsule_zoo.training.batches import Samples
+from capsule_zoo.training.settings import TrainSettings
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The settings that a run is trained with. Each field is a section of its config."""
+
+    train: TrainSettings
+
+
+@dataclass
+class Findings:
+    """What a test shows.
+
+    Attributes:
+        metrics: Its entries of metrics.json.
+        exhibits: What the report draws besides.
+        figures: By file name, the functions that write pictures into the run folder.
+        no_data: How many test samples could not be scored.
+    """
+
+    metrics: dict[str, Any] = field(default_factory=dict)
+    exhibits: dict[str, Any] = field(default_factory=dict)
+    figures: dict[str, Callable[[Path], None]] = field(default_factory=dict)
+    no_data: int = 0
+
+
+@dataclass(frozen=True)
+class TestRequest:
+    """The arguments of ``evaluate`` that say what a saved run is tested on."""
+
+    run: StrPath
+    flags: Flags
+    allow_unfamiliar: bool
+    assume_unseen: bool
+
+
+RecipeT = TypeVar("RecipeT", bound=Recipe)
+_NO_SAMPLES = np.zeros(0, bool)
+
+
+@dataclass(frozen=True, eq=False)
+class Task(ABC, Generic[RecipeT, ClassifierT]):
+    """Data to classify.
+
+    Attributes:
+        split: Masks over its pixels or images, which are empty until it is divided.
+        split_name: The ``--split`` that made them.
+        repeated: How many labelled samples are off the test side, as a saved run trained on them.
+    """
+
+    kind: ClassVar[str]
+    data: Scene | ImageData
+    _: KW_ONLY
+    split: Split = field(default=Split(_NO_SAMPLES, _NO_SAMPLES, _NO_SAMPLES))
+    split_name: str = ""
+    repeated: int = 0
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The number of samples on each side."""
+        return {side: int(mask.sum()) for side, mask in vars(self.split).items()}
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Identifies the data and its training side, so that a run resumes on no other."""
+
+    @property
+    @abstractmethod
+    def test_fingerprint(self) -> str | None:
+        """Identifies the test side; None if it is empty."""
+
+    # The steps of a new run, in order.
+
+    @abstractmethod
+    def divide(self, request: RunRequest, blueprint: Blueprint) -> Self:
+        """Split the labelled samples."""
+
+    @abstractmethod
+    def choose_recipe(self, request: RunRequest, blueprint: Blueprint) -> RecipeT:
+        """Choose the settings that were left open. Test labels have no say in it."""
+
+    @abstractmethod
+    def fit_features(self, recipe: RecipeT) -> nn.Module:
+        """Return the preprocessor, which turns a sample into what the network reads."""
+
+    @abstractmethod
+    def build_classifier(
+        self, preprocessor: Any, blueprint: Blueprint, config: dict[str, Any]
+    ) -> ClassifierT:
+        """Put an untrained network behind what ``fit_features`` returned."""
+
+    @abstractmethod
+    def cut_samples(self, job: Job[ClassifierT], recipe: RecipeT, side: Mask) -> Samples:
+        """Return one side of the split, as the training loop takes it."""
+
+    @abstractmethod
+    def write_split(self, folder: Path) -> None:
+        """Record which samples are on which side."""
+
+    @abstractmethod
+    def score(self, job: Job[ClassifierT]) -> Findings:
+        """Test on the test side. Every process calls this, and the main one gets the findings."""
+
+    # What is done with a saved run. ``flags`` name the data, or else it is the run's own.
+
+    @classmethod
+    @abstractmethod
+    def reopen(cls, classifier: ClassifierT, flags: Flags, *, with_labels: bool = False) -> Self:
+        """Open data that this classifier can take."""
+
+    @classmethod
+    @abstractmethod
+    def reopen_for_test(cls, classifier: ClassifierT, request: TestRequest) -> Self:
+        """Open labelled data, with all that the run never trained on as the test side."""
+
+    def was_learned_by(self, classifier: ClassifierT) -> bool:
+        """Whether this is the very cube or set of images that it was trained on."""
+        return is_fingerprint_of(classifier.origin.trained_on, self.data)
+
+    @abstractmethod
+    def restore_split(self, run: StrPath, classifier: ClassifierT) -> Self:
+        """Give the run's own data the split and the labels that the run used."""
+
+    @abstractmethod
+    def sample_test_side(self, job: Job[ClassifierT], most: int) -> Samples:
+        """Return at most so many test samples, drawn at random. Their labels mean nothing."""
+
+    @staticmethod
+    @abstractmethod
+    def list_outputs(request: PredictRequest) -> list[Output]:
+        """Return the files that ``predict`` would write, or refuse what it cannot."""
+
+    @abstractmethod
+    def predict(
+        self, job: Job[ClassifierT], request: PredictRequest, claim: Claim
+    ) -> dict[str, Any]:
+        """Write every sample's class, and return how many of each there are."""
+
+
+AnyTask = Task[Any, Any]
+
+
+@contextmanager
+def optional_step(what: str, metrics: dict[str, Any]) -> Iterator[None]:
+    """Let no failure of a baseline, figure or report cost the run. It is noted in ``metrics``."""
+    try:
+        yield
+    except Exception as error:
+        cause = " ".join(f"{type(error).__name__}: {error}".split())
+        metrics.setdefault("failed", {})[what] = cause
+        notice(f"The {what} could not be made ({cause}). Models and accuracies are not affected.")

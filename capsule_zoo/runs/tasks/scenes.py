@@ -1,0 +1,291 @@
+"""A scene as a task."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from capsule_zoo._base.errors import InputError, notice
+from capsule_zoo._base.files import Claim, Output, StrPath, atomic_path
+from capsule_zoo.evaluation.audit import audit
+from capsule_zoo.evaluation.metrics import score
+from capsule_zoo.maps import check_map_path, list_map_outputs, save_map_figure
+from capsule_zoo.models.assembly import Blueprint
+from capsule_zoo.registry.options import settings_from
+from capsule_zoo.runs.classifier import SceneClassifier
+from capsule_zoo.runs.folder import LABELS, MAP, SPLIT
+from capsule_zoo.runs.job import Job
+from capsule_zoo.runs.mapping import as_trained, map_scene, network_tiles, refine_tiles
+from capsule_zoo.runs.predictions import PredictRequest, write_maps
+from capsule_zoo.runs.relabelling import match_class_ids
+from capsule_zoo.runs.reopening import Flags, read_array, recovering_signatures, reopen_data
+from capsule_zoo.runs.request import RunRequest
+from capsule_zoo.runs.saved import model_file
+from capsule_zoo.runs.tasks.interface import Findings, Recipe, Task, TestRequest, optional_step
+from capsule_zoo.scenes.features.augment import AugmentSettings
+from capsule_zoo.scenes.features.patches import ScenePatches
+from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
+from capsule_zoo.scenes.scene import Scene
+from capsule_zoo.scenes.splits.masks import Split, load_split, save_split
+from capsule_zoo.scenes.splits.split import make_split
+from capsule_zoo.scenes.splits.stratified import Mask
+from capsule_zoo.scenes.transfer.band_estimation import band_covariance
+from capsule_zoo.scenes.transfer.familiarity import choose_landmarks
+from capsule_zoo.scenes.transfer.recognition import find_training_pixels, sign_pixels
+from capsule_zoo.scenes.transfer.training_scene import Sensor, TrainingScene
+from capsule_zoo.sources.fingerprints import cube_fingerprint, fingerprint
+from capsule_zoo.sources.opening import DataSettings
+from capsule_zoo.training.batches import Samples
+from capsule_zoo.training.settings import TrainSettings
+
+DEFAULT_SPLIT = "random:10%"
+
+
+@dataclass(frozen=True)
+class SceneRecipe(Recipe):
+    preprocess: PreprocessSettings
+    augment: AugmentSettings
+
+
+@dataclass(frozen=True, eq=False)
+class SceneTask(Task[SceneRecipe, SceneClassifier]):
+    """The model's classes and its recipe come from the training side alone."""
+
+    kind = "scene"
+    data: Scene
+    maps_test_side_only: bool = False
+
+    @property
+    def labels(self) -> NDArray[Any]:
+        """The class id of each pixel, in a scene that was opened with them."""
+        assert self.data.labels is not None
+        return self.data.labels
+
+    @property
+    def class_ids(self) -> list[int]:
+        """Those of the training and validation pixels."""
+        return np.unique(self.labels[self.split.train | self.split.validation]).tolist()
+
+    @property
+    def fingerprint(self) -> str:
+        validation = np.flatnonzero(self.split.validation)
+        return self._cube_fingerprint + fingerprint(self._list_known_pixels(), validation)
+
+    @property
+    def test_fingerprint(self) -> str | None:
+        test = self.split.test
+        return fingerprint(np.flatnonzero(test), self.labels[test]) if test.any() else None
+
+    def divide(self, request: RunRequest, blueprint: Blueprint) -> Self:
+        usual = blueprint.model.cls.preprocessing
+        preprocess = request.override(PreprocessSettings, "preprocess", usual)
+        window = preprocess.window + 2 * Preprocessor(1, preprocess).margin
+        task = self._draw_split(request.source.settings, request.train.seed, window)
+        if len(task.class_ids) < 2:
+            raise InputError(
+                f"{self.data.source}: the training pixels hold {len(task.class_ids)} class, and a "
+                "classifier needs two. Label some pixels of another, such as the background."
+            )
+        return task
+
+    def choose_recipe(self, request: RunRequest, blueprint: Blueprint) -> SceneRecipe:
+        model = blueprint.model.cls
+        usual = model.recipe(self.sizes["train"], len(self.class_ids))
+        return SceneRecipe(
+            train=request.override(TrainSettings, "train", usual.get("train", {})),
+            preprocess=request.override(PreprocessSettings, "preprocess", model.preprocessing),
+            augment=request.override(AugmentSettings, "augment", usual.get("scene_augment", {})),
+        )
+
+    def fit_features(self, recipe: SceneRecipe) -> Preprocessor:
+        preprocessor = Preprocessor(self.data.shape[2], recipe.preprocess)
+        return preprocessor.fit(self.data, self.split.train, recipe.train.seed)
+
+    def build_classifier(
+        self, preprocessor: Preprocessor, blueprint: Blueprint, config: dict[str, Any]
+    ) -> SceneClassifier:
+        scene, train, pixels = self.data, self.split.train, self._list_known_pixels()
+        settings, seed = preprocessor.settings, config["train"]["seed"]
+        shape = (preprocessor.features, settings.window, settings.window)
+        network = blueprint.build(shape, len(self.class_ids), training=True)
+        origin = TrainingScene(
+            sensor=Sensor.from_scene(scene),
+            trained_on=self._cube_fingerprint,
+            training_pixels=pixels,
+            band_covariance=band_covariance(scene, train, inductive=settings.inductive, seed=seed),
+            landmarks=choose_landmarks(scene, train),
+            signatures=sign_pixels(scene, preprocessor.used.numpy(), pixels),
+        )
+        return SceneClassifier(
+            preprocessor, network, self.class_ids, scene.class_names, config, origin
+        )
+
+    def cut_samples(self, job: Job[SceneClassifier], recipe: SceneRecipe, side: Mask) -> Samples:
+        return self._cut_patches(job, np.where(side, self.labels, 0), recipe.augment)
+
+    def write_split(self, folder: Path) -> None:
+        save_split(folder / SPLIT, self.split)
+        with atomic_path(folder / LABELS) as temporary:
+            np.savez_compressed(temporary, labels=self.labels)
+
+    def score(self, job: Job[SceneClassifier]) -> Findings:
+        scene, config = self.data, job.classifier.config
+        mapped = map_scene(job, scene, self.split.test if self.maps_test_side_only else None)
+        if not job.world.is_main:
+            return Findings()
+        split = replace(self.split, test=self.split.test & (mapped.ids > 0))
+        truth = self.labels[split.test]
+        metrics: dict[str, Any] = {"samples": self.sizes | {"test": len(truth)}, "test": None}
+        for name, ids in (("test", mapped.ids), ("refined", mapped.refined)):
+            if len(truth) and ids is not None:
+                metrics[name] = score(truth, ids[split.test], scene.class_names)
+        if len(truth) and split.train.any():
+            job.progress("Auditing the split", 0, None)
+            with optional_step("audit", metrics):
+                metrics |= audit(
+                    scene,
+                    split,
+                    mapped.ids,
+                    window=job.classifier.input_shape[1],
+                    inductive=config["preprocess"]["inductive"],
+                    split_spec=config["data"]["split"],
+                    seed=config["train"]["seed"],
+                )
+        exhibits = {"scene": scene, "split": split, "predicted": mapped.ids}
+        exhibits |= {"confidence": mapped.confidence, "refined": mapped.refined}
+        title = f"{config['model']['name']} on {Path(scene.source).name}"
+
+        def draw_map(path: Path) -> None:
+            save_map_figure(path, mapped.ids, scene.class_names, title=title)
+
+        return Findings(metrics, exhibits, {MAP: draw_map}, self.sizes["test"] - len(truth))
+
+    @classmethod
+    def reopen(
+        cls, classifier: SceneClassifier, flags: Flags, *, with_labels: bool = False
+    ) -> Self:
+        bands = classifier.origin.sensor.bands
+        data = reopen_data(classifier, flags, with_labels=with_labels, bands=bands)
+        if not isinstance(data, Scene):
+            raise InputError(
+                f"{data.source}: holds images, and this model was trained on a scene. Pass a cube."
+            )
+        return cls(data, maps_test_side_only=True)
+
+    @classmethod
+    def reopen_for_test(cls, classifier: SceneClassifier, request: TestRequest) -> Self:
+        task, flags = cls.reopen(classifier, request.flags), request.flags
+        is_own = task.was_learned_by(classifier)
+        if is_own and flags.get("labels") is None and flags.get("labels_key") is None:
+            if flags.get("data") is not None:
+                notice("This is the cube that was trained on, so the run's test pixels are scored.")
+            task = task.restore_split(request.run, classifier)
+            return replace(task, data=as_trained(classifier, task.data))
+        scene = match_class_ids(cls.reopen(classifier, flags, with_labels=True).data, classifier)
+        scene = as_trained(classifier, scene, familiar_only=not request.allow_unfamiliar)
+        labels = np.array(scene.labels, np.int64)
+        labelled, train = labels > 0, np.zeros(labels.shape, bool)
+        test = labelled.copy()
+        if is_own:
+            rows, cols, classes = classifier.origin.training_pixels.T
+            train[rows, cols], test[rows, cols] = True, False
+            labels[rows, cols] = np.array(classifier.class_ids)[classes]
+        elif not request.assume_unseen:
+            origin, used = cls._sign_origin(request.run, classifier), classifier.used_bands
+            test &= ~find_training_pixels(scene, used, labelled, origin)
+        if unknown := sorted(set(labels[test].tolist()) - set(classifier.class_ids)):
+            notice(f"The model never learned class ids {unknown}, so their pixels count as errors.")
+        split, repeated = Split(train, np.zeros_like(train), test), int((labelled & ~test).sum())
+        return replace(task, data=replace(scene, labels=labels), split=split, repeated=repeated)
+
+    def restore_split(self, run: StrPath, classifier: SceneClassifier) -> Self:
+        folder, config = model_file(run).parent, classifier.config
+        if (folder / SPLIT).is_file() and (folder / LABELS).is_file():
+            scene = replace(self.data, labels=read_array(folder / LABELS, "labels"))
+            task = replace(self, data=scene, split=load_split(folder / SPLIT))
+        else:
+            settings = settings_from(DataSettings, "data", config["data"])
+            task = self if settings.has_mask else self.reopen(classifier, {}, with_labels=True)
+            task = task._draw_split(settings, config["train"]["seed"], classifier.input_shape[1])
+        if not np.array_equal(task._list_known_pixels(), classifier.origin.training_pixels):
+            raise InputError(
+                f"{run}: the split found for it is not the one it was trained with. Use the whole "
+                "run folder, or pass --data and --labels."
+            )
+        names = task.data.class_names | classifier.class_names
+        return replace(task, data=replace(task.data, class_names=names))
+
+    def sample_test_side(self, job: Job[SceneClassifier], most: int) -> Samples:
+        chosen = self.split.test.copy()
+        chosen[self.split.test] = np.random.default_rng(0).permutation(self.sizes["test"]) < most
+        return self._cut_patches(job, chosen * job.classifier.class_ids[0], AugmentSettings())
+
+    @staticmethod
+    def list_outputs(request: PredictRequest) -> list[Output]:
+        out, confidence = request.out, request.confidence
+        check_map_path(out)
+        if confidence is None:
+            return list_map_outputs(out)
+        check_map_path(confidence, confidence=True)
+        if confidence.resolve() == out.resolve():
+            raise InputError(f"{out}: is given to both --out and --confidence. Name two files.")
+        return list_map_outputs(out) + list_map_outputs(confidence)
+
+    def predict(
+        self, job: Job[SceneClassifier], request: PredictRequest, claim: Claim
+    ) -> dict[str, Any]:
+        claim.add_inputs(getattr(self.data.cube, "paths", ()))
+        scene = as_trained(job.classifier, self.data, familiar_only=not request.allow_unfamiliar)
+        tiles = network_tiles(job, scene, patchwise=request.patchwise)
+        if not job.world.is_main:
+            list(tiles)
+            return {}
+        return write_maps(
+            job.classifier, self.data, refine_tiles(job, scene, tiles), request, claim
+        )
+
+    @cached_property
+    def _cube_fingerprint(self) -> str:
+        return cube_fingerprint(self.data)
+
+    def _list_known_pixels(self) -> NDArray[np.int64]:
+        """Return the row, column and class index of each training and validation pixel."""
+        known = self.split.train | self.split.validation
+        classes = np.searchsorted(self.class_ids, self.labels[known])
+        return np.column_stack([np.argwhere(known), classes]).astype(np.int64)
+
+    def _draw_split(self, settings: DataSettings, seed: int, window: int) -> Self:
+        name = settings.split or DEFAULT_SPLIT
+        split, scene = make_split(
+            name,
+            self.data,
+            seed=seed,
+            window=window,
+            validation=settings.validation,
+            buffer=settings.buffer,
+            options=settings.read_options,
+        )
+        return replace(self, data=scene, split=split, split_name=name)
+
+    def _cut_patches(
+        self, job: Job[SceneClassifier], labels: NDArray[Any], augment: AugmentSettings
+    ) -> Samples:
+        """Cut around the pixels that these labels mark. No other label is within reach."""
+        scene, preprocessor = replace(self.data, labels=labels), job.classifier.preprocessor
+        ids, device = job.classifier.class_ids, job.world.device
+        return ScenePatches(
+            scene, preprocessor, preprocessor.settings, labels > 0, ids, augment, device
+        )
+
+    @classmethod
+    def _sign_origin(cls, run: StrPath, classifier: SceneClassifier) -> TrainingScene:
+        origin = classifier.origin
+        if len(origin.signatures):
+            return origin
+        with recovering_signatures(run, classifier):
+            own = cls.reopen(classifier, {}).data
+        signatures = sign_pixels(own, classifier.used_bands, origin.training_pixels)
+        return replace(origin, sensor=Sensor.from_scene(own), signatures=signatures)

@@ -1,0 +1,54 @@
+"""What a model remembers of the scene that it was trained on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+
+import numpy as np
+from numpy.typing import NDArray
+
+from capsule_zoo.scenes.scene import Scene
+
+
+@dataclass(frozen=True)
+class Sensor:
+    """A scene's bands, their units and its place, as ``Scene`` has them but in plain lists."""
+
+    bands: int
+    wavelengths: list[float] | None
+    good_bands: list[bool] | None
+    scale: float | list[float]
+    offset: float | list[float]
+    nodata: float | None
+    crs: str | None = None
+    transform: Sequence[float] | None = None
+
+    @classmethod
+    def from_scene(cls, scene: Scene) -> "Sensor":
+        names = [each.name for each in fields(cls) if each.name != "bands"]
+        facts = {name: np.asarray(getattr(scene, name)).tolist() for name in names}
+        return cls(bands=scene.shape[2], **facts)
+
+
+@dataclass
+class TrainingScene:
+    """All that another scene is held against. Format 1 has no landmarks and no signatures.
+
+    Attributes:
+        trained_on: A fingerprint of the cube.
+        training_pixels: ``(n, 3)``: the row, column and class index of each.
+        band_covariance: Of its spectra, to estimate bands that another scene lacks.
+        landmarks: Some of those spectra, to measure how far another scene lies from them.
+        signatures: The grain around the training pixels, to know them again in another cube.
+    """
+
+    sensor: Sensor
+    trained_on: str
+    training_pixels: NDArray[np.int64]
+    band_covariance: NDArray[np.float32]
+    landmarks: NDArray[np.float32] = field(default_factory=lambda: np.zeros(0, np.float32))
+    signatures: NDArray[np.int8] = field(default_factory=lambda: np.zeros(0, np.int8))
+
+    @property
+    def split_key(self) -> object:
+        """Equal for two models that learned from the same pixels and labels."""
+        return self.training_pixels.tobytes()

@@ -1,0 +1,101 @@
+"""What ``train --resume`` checks and mends before it goes on."""
+
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from capsule_zoo._base.errors import InputError, notice
+from capsule_zoo._base.yamlfiles import read_mapping, write_yaml
+from capsule_zoo.registry.config import Sections, merge, read_config
+from capsule_zoo.runs import folder as files
+from capsule_zoo.runs.checkpoint import restore_checkpoint
+from capsule_zoo.runs.reopening import read_array
+from capsule_zoo.runs.request import RunRequest
+from capsule_zoo.runs.saved import load
+from capsule_zoo.runs.tasks import open_task
+from capsule_zoo.runs.tensorfiles import read_tensors
+from capsule_zoo.sources.fingerprints import is_same_data
+from capsule_zoo.training.state import State
+from capsule_zoo.training.world import World
+from capsule_zoo.workflows.plan import Plan
+
+# What may differ when a run is resumed. That it is the same data is checked by its values.
+_MOVABLE = {
+    "data": ("source", "directory", "labels", "labels_key", "index_base", "labels_crs", "split"),
+    "train": ("device", "backend", "compile", "tensorboard"),
+}
+
+
+def read_run_config(folder: Path) -> Sections:
+    """Read the run's config. One that was cut short may still parse, so it is restored first."""
+    path = folder / files.CONFIG
+    if not path.is_file():
+        raise InputError(f"{folder}: holds no run to resume. Start one with --out {folder}.")
+    if b"\nversions:" not in path.read_bytes():
+        if not (folder / files.MODEL).exists():
+            raise InputError(f"{path}: is cut short. Copy it again, or start a run with --out.")
+        with files.claim_run(folder, force=True):
+            write_yaml(path, read_tensors(folder / files.MODEL)[1]["config"])
+        notice(f"{path} was damaged, and has been restored from the model.")
+    return read_config(path)
+
+
+def read_intact_metrics(folder: Path) -> dict[str, Any] | None:
+    """Return a finished run's metrics, unless a file that can be rebuilt is damaged."""
+    metrics = files.read_metrics(folder)
+    archives = [folder / name for name in (files.SPLIT, files.LABELS)]
+    if metrics is None or any(p.exists() and not zipfile.is_zipfile(p) for p in archives):
+        return None
+    read_tensors(folder / files.MODEL)  # Nothing can rebuild a damaged model, so name it now.
+    return metrics
+
+
+def keep_stored_labels(sections: Sections, folder: Path, world: World) -> Sections:
+    """Point a format 1 run at the labels that it stored, if its label file now reads otherwise."""
+    stored = folder / files.LABELS
+    if read_mapping(folder / files.CONFIG)["format_version"] > 1 or not zipfile.is_zipfile(stored):
+        return sections
+    with suppress(InputError):
+        request = RunRequest.from_sections(sections)
+        task = open_task(request.source, world)
+        task = task.divide(request, request.choose_model(task.kind, world.device))
+        if np.array_equal(getattr(task.data, "labels", ()), read_array(stored, "labels")):
+            return sections
+    notice(f"The label file is no longer read as it was, so the run goes on with {stored}.")
+    return merge(sections, {"data": {"labels": str(stored)}})
+
+
+def restore_run(plan: Plan, folder: Path) -> State | None:
+    """Refuse a plan that is another run's. Else load the checkpoint, or the trained model."""
+    _require_same_options(plan.config, folder / files.CONFIG)
+    if not files.is_trained(folder):
+        return restore_checkpoint(folder, plan.job, plan.task.fingerprint)
+    classifier, trained = plan.job.classifier, load(folder)
+    before, now = trained.origin, classifier.origin
+    if not is_same_data(before.trained_on, now.trained_on) or before.split_key != now.split_key:
+        raise InputError(
+            f"{folder}: was trained on other data, labels or split than those found now. Point "
+            "--data and --labels at the original files, or start a new run with --out."
+        )
+    classifier.load_state_dict(trained.state_dict())
+    return None
+
+
+def _require_same_options(config: dict[str, Any], path: Path) -> None:
+    saved = read_mapping(path)
+    for section, values in config.items():
+        if section in ("providers", "versions") or not isinstance(values, dict):
+            continue
+        if section not in saved:
+            raise InputError(f"{path}: this run has no {section}. Resume it without one.")
+        for key, value in values.items():
+            before = saved[section].get(key, value)
+            if before != value and key not in _MOVABLE.get(section, ()):
+                raise InputError(
+                    f"{path}: {section}.{key} is {before} in this run, and cannot become {value} "
+                    f"on --resume. Leave it out, or start a new run with --config {path}."
+                )
+    config["command"] = saved.get("command", config["command"])

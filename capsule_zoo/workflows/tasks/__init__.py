@@ -1,1 +1,0 @@
-"""Scenes and images behind one interface."""
