@@ -71,7 +71,7 @@ def _backends(suite: str, named: Sequence[str], device: torch.device) -> list[st
     if named or suite != "layer":
         return list(dict.fromkeys(named or ["auto"]))
     fused = "triton" if device.type == "cuda" else "native"
-    return ["reference", "torch", *([] if selection.obstacle(fused, device) else [fused])]
+    return ["reference", "torch", *([] if selection.find_obstacle(fused, device) else [fused])]
 
 
 def _measure(

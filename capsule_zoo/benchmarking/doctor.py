@@ -16,7 +16,7 @@ from capsule_zoo.benchmarking import machine
 from capsule_zoo.convolution import native as convolution
 from capsule_zoo.convolution.operators import rectified_conv2d, winograd_conv2d
 from capsule_zoo.kernels import choose_backend, native, trial
-from capsule_zoo.kernels.backends import obstacle
+from capsule_zoo.kernels.backends import find_obstacle
 
 _PACKAGES = ("torch", "triton", "numpy", "timm", "h5py", "scikit-learn", "rasterio", "onnxruntime")
 _MNIST_LAYER = (128, 1152, 10, 16, 8)
@@ -61,7 +61,7 @@ def _auto_choice(device: torch.device) -> str:
 def _checks(device: torch.device) -> Iterator[dict[str, Any]]:
     for backend in ("reference", "torch"):
         yield _check(backend, "", device, functools.partial(trial.self_check, backend, device))
-    if reason := obstacle("triton", device):
+    if reason := find_obstacle("triton", device):
         yield _row("triton", "", device, "unavailable", reason)
         return
     dtypes = [torch.float32, torch.float16]

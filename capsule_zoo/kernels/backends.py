@@ -18,7 +18,7 @@ _FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
-def obstacle(backend: str, device: torch.device) -> str:
+def find_obstacle(backend: str, device: torch.device) -> str:
     """Return why a backend cannot run on a device, or an empty string if it can."""
     if backend == "native":
         if device.type not in ("cpu", "meta"):
@@ -67,7 +67,7 @@ def choose_backend(requested: str, poses: Tensor, weight: Tensor) -> str:
 def _require(requested: str, device: torch.device) -> None:
     if requested not in BACKENDS:
         raise InputError(f"Unknown backend '{requested}'. {choices(requested, BACKENDS)}")
-    _refuse(requested, obstacle(requested, device))
+    _refuse(requested, find_obstacle(requested, device))
 
 
 def _refuse(backend: str, reason: str) -> None:

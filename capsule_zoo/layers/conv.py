@@ -1,7 +1,6 @@
 """The convolutional capsule layer."""
 
 import torch
-from einops import rearrange
 from torch import Tensor
 
 from capsule_zoo._base.errors import InputError, TooSmallError
@@ -23,7 +22,7 @@ class ConvCapsules(RoutedLayer):
 
     Args:
         padding: Rows and columns of capsules with zero pose and activation on each side.
-        routing: A name, ``{"name": "em", "iterations": 2}``, or a class; dynamic if None.
+        routing: A name, ``{"name": ..., option: value}``, or a class; the default if None.
         squash: Likewise. None takes the routing's own.
         backend: "auto", "reference", "torch", "native" or "triton".
         matrix: Read each pose as a square matrix, 4x4 for 16 values, and vote by multiplying it
@@ -68,18 +67,28 @@ class ConvCapsules(RoutedLayer):
 
     def forward(self, inputs: Tensor | Capsules) -> Capsules:
         """Route a grid of children to a grid of parents."""
-        children, grid = self._on_grid(inputs)
+        children, types, dim = as_capsules(inputs), self.in_types, self.shape.in_dim
+        grid, shape = children.grid, tuple(children.pose.shape)
+        if grid is None or shape[1:] != (types * grid[0] * grid[1], dim):
+            raise InputError(
+                f"This layer takes poses shaped (batch, {types}, rows, cols, {dim}), or Capsules "
+                f"of {types} * rows * cols poses with their grid, but got {shape} and "
+                f"{'no grid' if grid is None else f'a grid of {grid}'}."
+            )
         parents = self.output_grid(*grid)
         windows = Windows(grid, self.kernel_size, self.stride, self.padding, children.pose.device)
         step = self._samples_at_once(children, windows.count)
         if step is None:
-            return Capsules(*self._parents(children.pose, children.activation, windows), parents)
+            return Capsules(
+                *self._route_windows(children.pose, children.activation, windows), parents
+            )
         pieces = zip(children.pose.split(step), children.activation.split(step), strict=True)
-        poses, activations, logits = zip(*(self._parents(*p, windows) for p in pieces), strict=True)
-        joined = None if logits[0] is None else torch.cat(logits)
-        return Capsules(torch.cat(poses), torch.cat(activations), joined, parents)
+        routed = [self._route_windows(pose, activation, windows) for pose, activation in pieces]
+        poses, activations, logits = zip(*routed, strict=True)
+        all_logits = None if logits[0] is None else torch.cat(logits)
+        return Capsules(torch.cat(poses), torch.cat(activations), all_logits, parents)
 
-    def _parents(
+    def _route_windows(
         self, pose: Tensor, activation: Tensor, windows: Windows
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         seen = Capsules(windows.cut(pose), windows.cut(activation[..., None])[..., 0])
@@ -102,24 +111,6 @@ class ConvCapsules(RoutedLayer):
             return None
         in_capsules, _, out_capsules, out_dim = self.shape
         return max(1, _VOTES_AT_ONCE // (positions * in_capsules * out_capsules * out_dim))
-
-    def _on_grid(self, inputs: Tensor | Capsules) -> tuple[Capsules, tuple[int, int]]:
-        given = inputs.pose.shape if isinstance(inputs, Capsules) else inputs.shape
-        if isinstance(inputs, Capsules):
-            children, grid = inputs, inputs.grid
-        elif inputs.ndim == 5:
-            children = as_capsules(rearrange(inputs, "b t h w d -> b (t h w) d"))
-            grid = (inputs.shape[2], inputs.shape[3])
-        else:
-            children, grid = as_capsules(inputs), None
-        types, dim = self.in_types, self.shape.in_dim
-        if grid is None or children.pose.shape[1:] != (types * grid[0] * grid[1], dim):
-            raise InputError(
-                f"This layer takes poses shaped (batch, {types}, rows, cols, {dim}), or Capsules "
-                f"of {types} * rows * cols poses with their grid, but got {tuple(given)} and "
-                f"{'no grid' if grid is None else f'a grid of {grid}'}."
-            )
-        return children, grid
 
     def extra_repr(self) -> str:
         window = f"kernel_size={self.kernel_size}, stride={self.stride}, padding={self.padding}"

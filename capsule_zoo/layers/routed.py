@@ -152,12 +152,15 @@ class _BarePoses(Capsules):
 
 
 def as_capsules(inputs: Tensor | Capsules) -> Capsules:
-    """Give bare poses their lengths as activations."""
+    """Give bare poses their lengths as activations, and those with five axes their grid."""
     if isinstance(inputs, Capsules):
         return inputs
+    grid = None
+    if inputs.ndim == 5:
+        inputs, grid = inputs.flatten(1, 3), (inputs.shape[2], inputs.shape[3])
     if torch.compiler.is_compiling():  # the compiler drops unread lengths itself
-        return Capsules(inputs, length(inputs).to(inputs.dtype))
-    bare = _BarePoses(inputs, inputs)
+        return Capsules(inputs, length(inputs).to(inputs.dtype), grid=grid)
+    bare = _BarePoses(inputs, inputs, grid=grid)
     del bare.activation
     return bare
 

@@ -1,73 +1,42 @@
 """The checks of a loss."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from capsule_zoo.contracts import Output
 from capsule_zoo.functional import length
-from capsule_zoo.registry.components import Component
 from capsule_zoo.testing.checks import modules
-from capsule_zoo.testing.checks.modules import (
-    Results,
-    attempt,
-    require_finite,
-    require_same,
-    shaped,
-)
-from capsule_zoo.testing.results import Checks, Limitation, require
+from capsule_zoo.testing.checks.suite import attempt, require
 
 CLASSES, DIM = 5, 6
 
 
-def checks(loss: Component) -> Checks:
-    subject = _Loss(loss)
-    common = modules.checks(subject)
-    del common["batch-independence"]
-    return common | {
-        "batch-mean": subject.batch_mean,
-        "prefers-the-target": subject.prefers_the_target,
-        "without-logits": subject.without_logits,
-        "several-objects": subject.several_objects,
-    }
+def _make_output(poses: Tensor) -> Output:
+    return Output(length(poses), poses, logits=8 * length(poses) - 4)
 
 
-def _output(poses: Tensor) -> Output:
-    lengths = length(poses)
-    return Output(lengths, poses, logits=8 * lengths - 4)
+class Checks(modules.ModuleChecks):
+    check_batch_independence = None  # type: ignore[assignment]
 
-
-class _Loss(modules.Subject):
-    def __init__(self, loss: Component) -> None:
-        self.loss = loss
-
-    def build(self) -> nn.Module:
-        return self.loss.build()
-
-    def inputs(self, batch: int) -> Tensor:
+    def draw_inputs(self, batch: int = 3) -> Tensor:
         poses = torch.randn(batch, CLASSES, DIM)
         return poses / length(poses, keepdim=True) * (0.05 + 0.9 * torch.rand(batch, CLASSES, 1))
 
-    def run(self, module: Any, inputs: Tensor) -> Results:
+    def run(self, module: nn.Module, inputs: Tensor) -> dict[str, Tensor]:
         targets = torch.arange(len(inputs), device=inputs.device) % CLASSES
-        return shaped("result", module(_output(inputs), targets, 0.5), (), "a scalar")
+        return modules.require_shape("result", module(_make_output(inputs), targets, 0.5))
 
-    @torch.no_grad()
-    def batch_mean(self) -> None:
-        loss, poses = self.trained(), self.inputs(CLASSES)
-        require_same(
-            self.run(loss, poses.repeat(2, 1, 1)),
-            self.run(loss, poses),
-            "Repeating each sample changes it, so its weight against the reconstruction would "
-            "depend on the batch size. Take the mean over the batch, not the sum.",
-        )
+    def check_batch_mean(self) -> None:
+        loss, poses = self.copy_trained(), self.draw_inputs(CLASSES)
+        advice = "Repeating each sample changes it. Take the mean over the batch, not the sum."
+        modules.require_same(self.run(loss, poses.repeat(2, 1, 1)), self.run(loss, poses), advice)
 
-    @torch.no_grad()
-    def prefers_the_target(self) -> None:
+    def check_prefers_the_target(self) -> None:
         loss, targets = self.build().eval(), torch.arange(CLASSES)
-        output = _output((0.05 + 0.9 * torch.eye(CLASSES))[..., None].repeat(1, 1, DIM) / DIM**0.5)
+        lengths = 0.05 + 0.9 * torch.eye(CLASSES)
+        output = _make_output(lengths[..., None].repeat(1, 1, DIM) / DIM**0.5)
         for progress in (0.0, 0.5, 1.0):
             right, wrong = (float(loss(output, t, progress)) for t in (targets, targets.roll(1)))
             require(
@@ -76,17 +45,14 @@ class _Loss(modules.Subject):
                 f"{wrong:.3g}. Training minimises the loss, and targets are class indices from 0.",
             )
 
-    def without_logits(self) -> None:
-        output = replace(_output(self.inputs(3)), logits=None)
-        otherwise = "It needs output.logits, which is None where the scores are capsule lengths."
-        with attempt(otherwise, Limitation):
-            require_finite({"result": self.build()(output, torch.arange(3), 0.5)})
+    def check_without_logits(self) -> None:
+        output = replace(_make_output(self.draw_inputs()), logits=None)
+        with attempt("It needs output.logits, which is None if scores are lengths.", "warning"):
+            modules.require_finite({"result": self.build()(output, torch.arange(3), 0.5)})
 
-    def several_objects(self) -> None:
-        output, targets = _output(self.inputs(3)), torch.tensor([[0, 1], [1, 4], [2, 3]])
-        otherwise = (
-            "It cannot train on images with several objects, whose targets are (batch, objects). "
-            "capsule_zoo.functional.class_mask takes both forms."
-        )
-        with attempt(otherwise, Limitation):
-            require_finite(shaped("result", self.build()(output, targets, 0.5), (), "a scalar"))
+    def check_several_objects(self) -> None:
+        output, targets = _make_output(self.draw_inputs()), torch.tensor([[0, 1], [1, 4], [2, 3]])
+        advice = "capsule_zoo.functional.class_mask takes both forms."
+        with attempt(f"It cannot train on targets shaped (batch, objects). {advice}", "warning"):
+            result = modules.require_shape("result", self.build()(output, targets, 0.5))
+            modules.require_finite(result)

@@ -11,151 +11,110 @@ from capsule_zoo._base.errors import InputError
 from capsule_zoo.contracts import InputShape, Output
 from capsule_zoo.layers.routed import RoutedLayer, as_capsules
 from capsule_zoo.models.assembly import Blueprint
-from capsule_zoo.models.model import Model
 from capsule_zoo.models.parts import choose_parts
-from capsule_zoo.registry.components import Component
 from capsule_zoo.testing.checks import modules
-from capsule_zoo.testing.checks.modules import (
-    Results,
-    attempt,
-    require_finite,
-    require_same,
-    shaped,
-)
-from capsule_zoo.testing.results import Checks, NotApplicable, require
+from capsule_zoo.testing.checks.modules import require_same, require_shape
+from capsule_zoo.testing.checks.suite import Finding, attempt, require
 
 CLASSES = 5
 
 
-def checks(model: Component) -> Checks:
-    subject = _Model(model)
-    return modules.checks(subject) | {
-        "scores": subject.scores,
-        "no-label-leak": subject.no_label_leak,
-        "input-sizes": subject.input_sizes,
-        "primary-capsules": subject.primary_capsules,
-        "scan": subject.scan,
-    }
-
-
-class _Model(modules.Subject):
-    def __init__(self, model: Component) -> None:
-        self.model = model
-        self.shape: InputShape = model.cls.default_input_shape
+class Checks(modules.ModuleChecks):
+    @property
+    def shape(self) -> InputShape:
+        return self.component.cls.default_input_shape
 
     @cached_property
     def blueprint(self) -> Blueprint:
-        kind = self.model.cls.usual_data_kind()
-        return Blueprint(self.model, choose_parts(self.model, {}, backend="auto", data_kind=kind))
+        model, data_kind = self.component, self.component.cls.usual_data_kind()
+        return Blueprint(model, choose_parts(model, {}, backend="auto", data_kind=data_kind))
 
-    def build(self) -> Model:
+    def build(self) -> nn.Module:
         return self.blueprint.build(self.shape, CLASSES)
 
-    def inputs(self, batch: int) -> Tensor:
+    def draw_inputs(self, batch: int = 3) -> Tensor:
         return torch.rand(batch, *self.shape)
 
-    def run(self, module: Any, inputs: Tensor, labels: Tensor | None = None) -> Results:
-        batch = len(inputs)
+    def run(self, module: Any, inputs: Tensor, labels: Tensor | None = None) -> dict[str, Tensor]:
         if module.training:
-            labels = torch.arange(batch, device=inputs.device) % CLASSES
+            labels = torch.arange(len(inputs), device=inputs.device) % CLASSES
         out = module(inputs) if labels is None else module(inputs, labels)
-        require(
-            isinstance(out, Output),
-            f"forward must return capsule_zoo.Output, but gave {type(out).__name__}.",
-        )
-        results = shaped("scores", out.scores, (batch, CLASSES), "batch, classes")
+        found = type(out).__name__
+        require(isinstance(out, Output), f"forward must return capsule_zoo.Output, not {found}.")
+        by_class = {"batch": len(inputs), "classes": CLASSES}
+        results = require_shape("scores", out.scores, **by_class)
         if out.logits is not None:
-            results |= shaped("logits", out.logits, (batch, CLASSES), "batch, classes")
+            results |= require_shape("logits", out.logits, **by_class)
         if out.poses is not None:
-            shape = (batch, CLASSES, out.poses.shape[-1])
-            results |= shaped("poses", out.poses, shape, "batch, classes, dim")
+            results |= require_shape("poses", out.poses, **by_class, dim=out.poses.shape[-1])
         if out.reconstruction is not None:
-            axes = "batch, channels, height, width"
-            results |= shaped("reconstruction", out.reconstruction, inputs.shape, axes)
+            axes = dict(zip(("batch", "channels", "height", "width"), inputs.shape, strict=True))
+            results |= require_shape("reconstruction", out.reconstruction, **axes)
         return results
 
-    @torch.no_grad()
-    def scores(self) -> None:
-        model = self.trained()
-        out = model(torch.cat([self.inputs(2), 20 * torch.randn(1, *self.shape)]))
-        low, high = float(out.scores.min()), float(out.scores.max())
-        require(
-            low >= 0 and high <= 1 + 1e-4,
-            f"Its scores must lie in [0, 1], but span {low:.3g} to {high:.3g}. Return real-valued "
-            "ones as logits, and their softmax as the scores.",
-        )
+    def check_scores(self) -> None:
+        model = self.copy_trained()
+        out = model(torch.cat([self.draw_inputs(2), 20 * torch.randn(1, *self.shape)]))
+        advice = "Return real-valued ones as logits, and their softmax as the scores."
+        modules.require_unit_range("scores", out.scores, advice)
         with attempt("Its own loss fails on its output."):
-            require_finite({"loss": model.loss(out, torch.arange(3), 0.5)})
+            modules.require_finite({"loss": model.loss(out, torch.arange(3), 0.5)})
 
-    @torch.no_grad()
-    def no_label_leak(self) -> None:
-        model, inputs = self.trained(), self.inputs(2)
+    def check_no_label_leak(self) -> None:
+        model, inputs = self.copy_trained(), self.draw_inputs(2)
         unlabelled = self.run(model, inputs)
-        for labels in ([0, 1], [1, 2]):
-            require_same(
-                self.run(model, inputs, torch.tensor(labels)),
-                unlabelled,
-                "In evaluation its output depends on the labels. Mask the decoder by the labels "
-                "only if self.training, and otherwise by the highest score.",
-                1e-6,
-            )
+        otherwise = (
+            "In evaluation its output depends on the labels. Mask the decoder by the labels only "
+            "if self.training, and otherwise by the highest score."
+        )
+        for labels in torch.tensor([[0, 1], [1, 2]]):
+            require_same(self.run(model, inputs, labels), unlabelled, otherwise, 1e-6)
 
-    def input_sizes(self) -> None:
+    def check_input_sizes(self) -> None:
         channels, height, width = self.shape
         for shape in ((channels, height + 8, width + 8), (channels + 2, height + 12, width + 14)):
             with attempt(f"It fails on an input of {shape}. Take every size from input_shape."):
-                self._try(shape)
-        tiny = (channels, 1, 1)
-        otherwise = f"An input of {tiny} must work, or raise capsule_zoo.TooSmallError when built."
+                self._run_at(shape)
+        otherwise = (
+            "An input of one pixel must work, or raise capsule_zoo.TooSmallError when built."
+        )
         with attempt(otherwise), suppress(InputError):
-            self._try(tiny)
+            self._run_at((channels, 1, 1))
 
-    @torch.no_grad()
-    def _try(self, shape: InputShape) -> None:
+    def _run_at(self, shape: InputShape) -> dict[str, Tensor]:
         # A large model need not be allocated, unless it reads values.
         with suppress(Exception), torch.device("meta"):
-            self.run(
-                self.model.build(shape, CLASSES, self.blueprint.parts).eval(), torch.rand(2, *shape)
-            )
-            return
-        self.run(self.blueprint.build(shape, CLASSES).eval(), torch.rand(2, *shape))
+            model = self.component.build(shape, CLASSES, self.blueprint.parts)
+            return self.run(model.eval(), torch.rand(2, *shape))
+        return self.run(self.blueprint.build(shape, CLASSES).eval(), torch.rand(2, *shape))
 
-    @torch.no_grad()
-    def primary_capsules(self) -> None:
-        channels, height, width = self.shape
-        moved = _capsules_moved(self.trained(), self.inputs(1))
-        if moved is None:
-            # At its own size, its primary capsules may have only one position.
-            larger = (channels, height + 2, width + 4)
+    def check_primary_capsules(self) -> None:
+        moved = _count_moved_capsules(self.copy_trained(), self.draw_inputs(1))
+        if moved is None:  # At its own size, its primary capsules may have only one position.
+            larger = (self.shape[0], self.shape[1] + 2, self.shape[2] + 4)
             with suppress(Exception):
                 model = self.blueprint.build(larger, CLASSES).eval()
-                moved = _capsules_moved(model, torch.rand(1, *larger))
+                moved = _count_moved_capsules(model, torch.rand(1, *larger))
         if moved is None:
-            raise NotApplicable("No feature map of several positions is cut into its capsules.")
+            raise Finding("No feature map of several positions is cut into capsules.", "skipped")
         found, types = moved
         require(
             found <= types,
-            f"A change at one position moves {found} primary capsules, but a position has only "
-            f"{types}: capsules mix positions. Split the channels into (types, dim), move dim "
-            "last, and only then flatten.",
+            f"A change at one position moves {found} primary capsules of {types}: capsules mix "
+            "positions. Split the channels into (types, dim), move dim last, and then flatten.",
         )
 
-    @torch.no_grad()
-    def scan(self) -> None:
-        model, (channels, height, width) = self.trained(), self.shape
-        if not model.can_scan:
-            raise NotApplicable("It classifies scenes patch by patch.")
+    def check_scan(self) -> None:
+        model, (channels, height, width) = self.copy_trained(), self.shape
+        require(model.can_scan, "It classifies scenes patch by patch.", "skipped")
         tile = torch.rand(1, channels, height + 1, width + 2)
-        corners = [(row, col) for row in range(2) for col in range(3)]
-        windows = torch.cat([tile[..., r : r + height, c : c + width] for r, c in corners])
-        require_same(
-            shaped("scores", model.scan(tile), (2, 3, CLASSES), "rows, cols, classes"),
-            {"scores": model(windows).scores.unflatten(0, (2, 3))},
-            "scan does not give what forward gives for each window.",
-        )
+        windows = [tile[..., r : r + height, c : c + width] for r in range(2) for c in range(3)]
+        expected = {"scores": model(torch.cat(windows)).scores.unflatten(0, (2, 3))}
+        scanned = require_shape("scores", model.scan(tile), rows=2, cols=3, classes=CLASSES)
+        require_same(scanned, expected, "scan does not give what forward gives for each window.")
 
 
-def _capsules_moved(model: Model, inputs: Tensor) -> tuple[int, int] | None:
+def _count_moved_capsules(model: nn.Module, inputs: Tensor) -> tuple[int, int] | None:
     """Change one position of the last convolution's output before the first capsule layer.
 
     Returns how many of that layer's children move, and how many lie at each position. None if

@@ -3,59 +3,38 @@
 import torch
 from torch import Tensor, nn
 
-from capsule_zoo.registry.components import Component
-from capsule_zoo.testing.checks import modules
-from capsule_zoo.testing.checks.modules import Results, attempt, require_same, shaped
-from capsule_zoo.testing.results import Checks, Limitation, NotApplicable, require
+from capsule_zoo.testing.checks.modules import ModuleChecks, require_same, require_shape
+from capsule_zoo.testing.checks.suite import attempt, require
 
 DIM = 6
 
 
-def checks(squash: Component) -> Checks:
-    subject = _Squash(squash)
-    return modules.checks(subject) | {
-        "each-capsule-alone": subject.each_capsule_alone,
-        "bounded": subject.bounded,
-        "float16-range": subject.float16_range,
-    }
-
-
-class _Squash(modules.Subject):
-    def __init__(self, squash: Component) -> None:
-        self.squash = squash
-
+class Checks(ModuleChecks):
     def build(self) -> nn.Module:
-        return self.squash.build(DIM)
+        return self.component.build(DIM)
 
-    def inputs(self, batch: int) -> Tensor:
+    def draw_inputs(self, batch: int = 3) -> Tensor:
         return torch.randn(batch, 5, DIM)
 
-    def run(self, module: nn.Module, inputs: Tensor) -> Results:
-        return shaped("output", module(inputs), inputs.shape, "..., dim")
+    def run(self, module: nn.Module, inputs: Tensor) -> dict[str, Tensor]:
+        return require_shape("output", module(inputs), batch=len(inputs), capsules=5, dim=DIM)
 
-    @torch.no_grad()
-    def each_capsule_alone(self) -> None:
-        squash, poses = self.trained(), self.inputs(4)
-        before = self.run(squash, poses.clone())["output"]
-        changed = poses.clone()
+    def check_each_capsule_alone(self) -> None:
+        squash, poses = self.copy_trained(), self.draw_inputs(4)
+        before, changed = squash(poses.clone()), poses.clone()
         changed[0, 0] = 3 * torch.randn(DIM)
-        after = self.run(squash, changed)["output"].clone()
+        after = squash(changed).clone()
         after[0, 0] = before[0, 0]
-        advice = "Work along the last axis only: dim=-1."
-        require_same(
-            {"output": after}, {"output": before}, f"Changing one capsule changes others. {advice}"
-        )
-        for shape in ((20, DIM), (2, 2, 5, DIM)):
-            with attempt(f"It fails on poses shaped {shape}. {advice}"):
-                found = self.run(squash, poses.reshape(shape).clone())
-                require_same(found, {"output": before.reshape(shape)}, "They give another result.")
+        with attempt("Work along the last axis only: dim=-1."):
+            require_same({"pose": after}, {"pose": before}, "Changing one capsule changes others.")
+            for shape in ((20, DIM), (2, 2, 5, DIM)):
+                found = {"pose": squash(poses.reshape(shape).clone())}
+                require_same(found, {"pose": before.reshape(shape)}, f"Poses of {shape} differ.")
 
-    @torch.no_grad()
-    def bounded(self) -> None:
-        if not self.squash.cls.bounded:
-            raise NotApplicable("It declares bounded = False.")
+    def check_bounded(self) -> None:
+        require(self.component.cls.bounded, "It declares bounded = False.", "skipped")
         poses = torch.randn(3, 50, DIM) * torch.logspace(-2, 3, 50)[:, None]
-        lengths = self.run(self.build().eval(), poses)["output"].norm(dim=-1)
+        lengths = self.build().eval()(poses).norm(dim=-1)
         low, high = float(lengths.min()), float(lengths.max())
         require(
             high <= 1 + 1e-4 and high - low > 0.01,
@@ -63,14 +42,13 @@ class _Squash(modules.Subject):
             f"{high:.3g}. If that is meant, declare bounded = False in the class.",
         )
 
-    @torch.no_grad()
-    def float16_range(self) -> None:
+    def check_float16_range(self) -> None:
         poses, squash = torch.zeros(3, 5, DIM), self.build().eval()
         poses[0, 0, 0] = 300
         otherwise = (
             "It cannot train with --precision fp16, where 1e-8 rounds to 0 and squares overflow "
             "from 256. capsule_zoo.functional.length computes in float32."
         )
-        with attempt(otherwise, Limitation):
+        with attempt(otherwise, "warning"):
             expected = self.run(squash, poses.clone())
             require_same(self.run(squash, poses.half()), expected, "It differs from float32.", 1e-2)
