@@ -27,7 +27,7 @@ def as_images(values: ArrayLike, origin: str, *, channels: int | None = None) ->
             f"(n, height, width, channels), but these are {array.shape}. Reshape them."
         )
     array = array[:, None] if array.ndim == 3 else _channels_first(array, origin, channels)
-    return np.ascontiguousarray(_scaled(array, origin))
+    return np.ascontiguousarray(_scale_values(array, origin))
 
 
 def _channels_first(array: NDArray[Any], origin: str, channels: int | None) -> NDArray[Any]:
@@ -46,7 +46,7 @@ def _channels_first(array: NDArray[Any], origin: str, channels: int | None) -> N
     )
 
 
-def _scaled(array: NDArray[Any], origin: str) -> NDArray[Any]:
+def _scale_values(array: NDArray[Any], origin: str) -> NDArray[Any]:
     if array.dtype.kind not in "biuf":
         raise InputError(f"{origin}: images hold real numbers, but these are {array.dtype}.")
     if array.dtype == bool:
@@ -68,7 +68,14 @@ def _scaled(array: NDArray[Any], origin: str) -> NDArray[Any]:
     )
 
 
-def with_channels(images: NDArray[Any], channels: int | None, origin: str) -> NDArray[Any]:
+def match_types(stacks: list[NDArray[Any]]) -> list[NDArray[Any]]:
+    """Return the images all in uint8, or else all in float32."""
+    if all(stack.dtype == np.uint8 for stack in stacks):
+        return stacks
+    return [stack / np.float32(255) if stack.dtype == np.uint8 else stack for stack in stacks]
+
+
+def match_channels(images: NDArray[Any], channels: int | None, origin: object) -> NDArray[Any]:
     """Convert between grey and colour where nothing is lost, and refuse any other mismatch."""
     held = images.shape[1]
     if channels in (None, held):

@@ -42,20 +42,20 @@ class ImageAugmentSettings:
                 raise InputError(f"augment.{name} must be {allowed}, but got {value}.")
 
 
-def augmented(batch: Batch, settings: ImageAugmentSettings) -> Batch:
+def augment_batch(batch: Batch, settings: ImageAugmentSettings) -> Batch:
     """Return a changed batch. Its targets move with its inputs, and keep their own values."""
     inputs, targets = batch.inputs, batch.targets
     if settings.shift or settings.rotation or settings.scale or settings.flip:
         if targets is None:
-            inputs = _moved(inputs, settings)
+            inputs = _move(inputs, settings)
         else:
             layers = torch.cat([inputs[:, None], targets], dim=1)
-            layers = _moved(layers.flatten(1, 2), settings).unflatten(1, layers.shape[1:3])
+            layers = _move(layers.flatten(1, 2), settings).unflatten(1, layers.shape[1:3])
             inputs, targets = layers[:, 0], layers[:, 1:]
     if settings.brightness or settings.contrast:
-        inputs = _relit(inputs, settings.brightness, settings.contrast)
+        inputs = _relight(inputs, settings.brightness, settings.contrast)
     if settings.erase:
-        inputs = _erased(inputs, settings.erase)
+        inputs = _erase(inputs, settings.erase)
     return Batch(inputs, batch.labels, targets)
 
 
@@ -67,45 +67,45 @@ def warp(images: Tensor, matrices: Tensor, offsets: Tensor, *, smooth: bool = Tr
     """
     _, _, height, width = images.shape
     a, b, c, d = (matrices.flatten(1).T)[..., None, None]
-    x = _centred(width, images) - offsets[:, 0, None, None]
-    y = _centred(height, images)[:, None] - offsets[:, 1, None, None]
+    x = _centre_pixels(width, images) - offsets[:, 0, None, None]
+    y = _centre_pixels(height, images)[:, None] - offsets[:, 1, None, None]
     half = (a * d - b * c) / 2
     grid = torch.stack([(d * x - b * y) / (half * width), (a * y - c * x) / (half * height)], -1)
     mode = "bilinear" if smooth else "nearest"
     return F.grid_sample(images, grid, mode=mode, align_corners=False).clamp(0, 1)
 
 
-def _centred(size: int, like: Tensor) -> Tensor:
+def _centre_pixels(size: int, like: Tensor) -> Tensor:
     return torch.arange(size, device=like.device, dtype=like.dtype) - (size - 1) / 2
 
 
-def _either_way(limit: float, like: Tensor, *shape: int) -> Tensor:
+def _draw_within(limit: float, like: Tensor, *shape: int) -> Tensor:
     return like.new_empty((len(like), *shape)).uniform_(-limit, limit)
 
 
-def _moved(images: Tensor, settings: ImageAugmentSettings) -> Tensor:
-    angle = _either_way(math.radians(settings.rotation), images)
+def _move(images: Tensor, settings: ImageAugmentSettings) -> Tensor:
+    angle = _draw_within(math.radians(settings.rotation), images)
     turns = torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], dim=1)
-    sizes = 1 + _either_way(settings.scale, images, 1, 2)
+    sizes = 1 + _draw_within(settings.scale, images, 1, 2)
     if settings.flip:
-        sizes[..., 0] *= torch.where(_either_way(1, images, 1) < 0, -1, 1)
+        sizes[..., 0] *= torch.where(_draw_within(1, images, 1) < 0, -1, 1)
     shift = settings.shift
     offsets = torch.randint(-shift, shift + 1, (len(images), 2), device=images.device)
     smooth = bool(settings.rotation or settings.scale)
     return warp(images, turns.unflatten(1, (2, 2)) * sizes, offsets, smooth=smooth)
 
 
-def _relit(images: Tensor, brightness: float, contrast: float) -> Tensor:
+def _relight(images: Tensor, brightness: float, contrast: float) -> Tensor:
     mean = images.mean(dim=(1, 2, 3), keepdim=True)
-    gain = 1 + _either_way(contrast, images, 1, 1, 1)
-    return ((images - mean) * gain + mean + _either_way(brightness, images, 1, 1, 1)).clamp(0, 1)
+    gain = 1 + _draw_within(contrast, images, 1, 1, 1)
+    return ((images - mean) * gain + mean + _draw_within(brightness, images, 1, 1, 1)).clamp(0, 1)
 
 
-def _erased(images: Tensor, side: int) -> Tensor:
-    def covered(size: int) -> Tensor:
+def _erase(images: Tensor, side: int) -> Tensor:
+    def cover(size: int) -> Tensor:
         start = torch.randint(size - side + 1, (len(images), 1, 1), device=images.device)
         steps = torch.arange(size, device=images.device)
         return (steps >= start) & (steps < start + side)
 
-    rows, cols = covered(images.shape[2]), covered(images.shape[3])
+    rows, cols = cover(images.shape[2]), cover(images.shape[3])
     return images.masked_fill(rows[..., None] & cols[..., None, :], 0)

@@ -2,41 +2,34 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image, ImageOps
 
 from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo._base.memory import require_memory
-from capsule_zoo.images.archives import arranged
-from capsule_zoo.images.arrays import as_images, with_channels
-from capsule_zoo.images.labelling import Part, labelled, numbers_if_possible, unlabelled
+from capsule_zoo.images import labelling
+from capsule_zoo.images.arrays import as_images, match_channels, match_types
 from capsule_zoo.images.sets import ImageData
+from capsule_zoo.scenes.io.limits import reading
 
 # A lone TIFF is a scene, but in a folder it is a picture like any other.
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".pgm", ".ppm", ".pbm")
 _FOLDER_SUFFIXES = (*PICTURE_SUFFIXES, ".tif", ".tiff")
 _ORIENTATION = 0x0112
-_PARTS = (
-    dict.fromkeys(("train", "training"), "train")
-    | dict.fromkeys(("val", "valid", "validation"), "validation")
-    | dict.fromkeys(("test", "testing"), "test")
-)
 
 
-def files_in(folder: Path) -> Iterator[Path]:
+def list_files(folder: Path) -> Iterator[Path]:
     """Yield the files at any depth, in order of name, without hidden ones."""
     seen = set()
     for parent, folders, files in os.walk(folder, followlinks=True):
-        seen.add(Path(parent).resolve())
-        # A link back to a folder above would never end.
-        folders[:] = sorted(
-            name for name in folders if _visible(name) and Path(parent, name).resolve() not in seen
-        )
-        yield from (Path(parent, name) for name in sorted(files) if _visible(name))
+        seen.add(Path(parent).resolve())  # A link back to a folder above would never end.
+        visible = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        folders[:] = [name for name in visible if Path(parent, name).resolve() not in seen]
+        yield from (Path(parent, name) for name in sorted(files) if not name.startswith("."))
 
 
 def is_picture(path: Path) -> bool:
@@ -49,7 +42,7 @@ def read_pictures(
 ) -> ImageData:
     """Read one picture, or all those under a folder."""
     root = path if path.is_dir() else path.parent
-    found = list(files_in(path)) if path.is_dir() else [path]
+    found = list(list_files(path)) if path.is_dir() else [path]
     files = [file for file in found if is_picture(file)]
     if not files:
         raise InputError(f"{path}: holds no pictures ({' '.join(_FOLDER_SUFFIXES)}).")
@@ -57,23 +50,23 @@ def read_pictures(
         notice(f"{path}: skipping {len(others)} file(s) that are not pictures, like {others[0]}.")
     names = np.array([_printable_name(file, root) for file in files])
     if not need_labels:
-        return unlabelled(_stack(files, path, channels, size), tuple(names.tolist()), str(path))
+        return labelling.without_labels(_stack(files, path, channels, size), names.tolist(), path)
     roles, classes = _roles_and_classes(path, names.tolist())
     images = _stack(files, path, channels, size)
     parts = {}
     for role in dict.fromkeys(roles.tolist()):
         rows = roles == role
-        parts[role] = Part(images[rows], classes[rows], tuple(names[rows].tolist()))
-    return labelled(arranged(parts, path), str(path))
+        parts[role] = labelling.Part(images[rows], classes[rows], tuple(names[rows].tolist()))
+    return labelling.number_classes(parts, path)
 
 
 def survey_pictures(folder: Path) -> tuple[list[tuple[int, int]], int]:
     """Return each picture's upright height and width, and the number of classes, from headers."""
-    files = [file for file in files_in(folder) if is_picture(file)]
+    files = [file for file in list_files(folder) if is_picture(file)]
     _, classes = _roles_and_classes(folder, [_printable_name(file, folder) for file in files])
     sizes = []
     for file in files:
-        with _open_picture(file) as picture:
+        with reading(file), Image.open(file) as picture:
             is_turned = picture.getexif().get(_ORIENTATION) in (5, 6, 7, 8)
             sizes.append(picture.size if is_turned else (picture.height, picture.width))
     return sizes, len(set(classes.tolist()))
@@ -84,30 +77,26 @@ def _printable_name(file: Path, root: Path) -> str:
     return os.fsencode(file.relative_to(root).as_posix()).decode("utf-8", "backslashreplace")
 
 
-def _visible(name: str) -> bool:
-    return not name.startswith(".") and name != "__MACOSX"
-
-
 def _roles_and_classes(path: Path, names: Sequence[str]) -> tuple[NDArray[Any], NDArray[Any]]:
     """Return which part each picture belongs to, and its label, from the folders above it."""
     folders = [name.split("/")[:-1] for name in names]
     tops = sorted({steps[0] for steps in folders if steps})
-    nested = [steps[0].lower() in _PARTS for steps in folders if len(steps) > 1]
-    divided = any(nested) or bool(tops and all(top.lower() in _PARTS for top in tops))
+    nested = [steps[0].lower() in labelling.ROLES for steps in folders if len(steps) > 1]
+    divided = any(nested) or bool(tops and all(top.lower() in labelling.ROLES for top in tops))
     for name, steps in zip(names, folders, strict=True):
         if len(steps) <= divided:
             raise InputError(
                 f"{path}: {Path(name)} is in no class's folder, so it has no label. Put each "
                 "picture in a folder named after its class, as in cats/1.png or train/cats/1.png."
             )
-        if divided and steps[0].lower() not in _PARTS:
+        if divided and steps[0].lower() not in labelling.ROLES:
             raise InputError(
                 f"{path}: '{steps[0]}' lies beside a train, validation or test folder, so it is "
                 "neither a part nor a class. Move it into one of them, or out of this folder."
             )
-    roles = [_PARTS[steps[0].lower()] if divided else "train" for steps in folders]
+    roles = [labelling.ROLES[steps[0].lower()] if divided else "train" for steps in folders]
     classes = [steps[int(divided)] for steps in folders]
-    return np.array(roles), numbers_if_possible(np.array(classes))
+    return np.array(roles), labelling.numbers_if_possible(np.array(classes))
 
 
 def _stack(
@@ -120,41 +109,23 @@ def _stack(
         f"{path}, with {len(files):,} pictures of {height}x{width},",
         "Make the pictures smaller: --set data.image_size=32",
     )
-    pictures = [_decode(files[0], size)]
-    first = pictures[0].shape
-    for file in files[1:]:
+    pictures = []
+    for file in files:
         pictures.append(_decode(file, size))
-        if (shape := pictures[-1].shape)[1:] != first[1:]:
+        if (shape := pictures[-1].shape)[1:] != (height, width):
             raise InputError(
                 f"{file}: is {shape[1]}x{shape[2]} (height x width), but {files[0]} is "
-                f"{first[1]}x{first[2]}. Give them one size: --set data.image_size=32"
+                f"{height}x{width}. Give them one size: --set data.image_size=32"
             )
     if len({len(picture) for picture in pictures}) > 1:
         notice(f"{path}: some pictures are grey and some in colour; reading all as colour.")
-        pictures = [np.broadcast_to(picture, (3, *first[1:])) for picture in pictures]
-    if len({picture.dtype for picture in pictures}) > 1:
-        pictures = [p / np.float32(255) if p.dtype == np.uint8 else p for p in pictures]
-    return with_channels(np.stack(pictures), channels, str(path))
-
-
-@contextmanager
-def _open_picture(file: Path) -> Iterator[Any]:
-    from PIL import Image
-
-    try:
-        with Image.open(file) as opened:
-            yield opened
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(
-            f"{file}: cannot be read as a picture ({error}). Replace it or remove it."
-        ) from error
+        pictures = [np.broadcast_to(picture, (3, height, width)) for picture in pictures]
+    return match_channels(np.stack(match_types(pictures)), channels, path)
 
 
 def _decode(file: Path, size: tuple[int, int] | None) -> NDArray[Any]:
     """Return a picture as a viewer shows it: (1 or 3, height, width), upright, over black."""
-    from PIL import Image, ImageOps
-
-    with _open_picture(file) as opened:
+    with reading(file), Image.open(file) as opened:
         # A camera's MPO file is a JPEG with previews as further frames.
         frames = 1 if opened.format == "MPO" else getattr(opened, "n_frames", 1)
         picture = ImageOps.exif_transpose(opened)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from capsule_zoo._base.errors import InputError
 from capsule_zoo._base.files import StrPath, user_path
 from capsule_zoo.images.archives import holds_images, read_archive
-from capsule_zoo.images.folders import PICTURE_SUFFIXES, files_in, is_picture, read_pictures
+from capsule_zoo.images.folders import PICTURE_SUFFIXES, is_picture, list_files, read_pictures
 from capsule_zoo.images.sets import ImageData
 from capsule_zoo.scenes.io.band_files import holds_bands
 
@@ -14,7 +14,7 @@ def is_image_source(path: StrPath) -> bool:
     """Whether ``path`` is a folder of pictures, one picture, or an ``.npz`` of images."""
     path = user_path(path)
     if path.is_dir():
-        return any(is_picture(file) for file in files_in(path)) and not holds_bands(path)
+        return any(is_picture(file) for file in list_files(path)) and not holds_bands(path)
     if path.suffix.lower() == ".npz":
         return holds_images(path)
     return path.is_file() and path.suffix.lower() in PICTURE_SUFFIXES

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from capsule_zoo._base.errors import InputError
-from capsule_zoo.images.augmentation import ImageAugmentSettings, augmented
+from capsule_zoo.images.augmentation import ImageAugmentSettings, augment_batch
 from capsule_zoo.images.sets import ImageSet
 from capsule_zoo.training.batches import Batch
 
@@ -19,7 +19,7 @@ class ImageSamples:
     def __init__(
         self, image_set: ImageSet, settings: ImageAugmentSettings, device: torch.device | str
     ) -> None:
-        def placed(values: NDArray[Any]) -> Tensor:
+        def place(values: NDArray[Any]) -> Tensor:
             return torch.from_numpy(np.require(values, requirements=["C", "W"])).to(device)
 
         side = min(image_set.images.shape[2:])
@@ -30,11 +30,11 @@ class ImageSamples:
                     f"whose side is {side}. Lower it: --set augment.{name}={side // 8}"
                 )
         self._settings = settings
-        self._images, self._labels = placed(image_set.images), placed(image_set.labels)
-        self._targets = None if image_set.targets is None else placed(image_set.targets)
+        self._images, self._labels = place(image_set.images), place(image_set.labels)
+        self._targets = None if image_set.targets is None else place(image_set.targets)
         self._redrawn = None
         if image_set.redraw is not None:
-            originals = self._images if image_set.originals is None else placed(image_set.originals)
+            originals = self._images if image_set.originals is None else place(image_set.originals)
             self._redrawn = image_set.redraw(originals, self._labels)
 
     def __len__(self) -> int:
@@ -51,7 +51,7 @@ class ImageSamples:
         else:
             targets = None if self._targets is None else unit_range(self._targets[indices])
             batch = Batch(unit_range(self._images[indices]), self._labels[indices], targets)
-        return augmented(batch, self._settings) if augment else batch
+        return augment_batch(batch, self._settings) if augment else batch
 
 
 def unit_range(images: Tensor) -> Tensor:

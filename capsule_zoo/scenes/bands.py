@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from capsule_zoo._base.errors import InputError, notice
+from capsule_zoo._base.numbers import parse_number
 from capsule_zoo.scenes.scene import Scene
 
 _NANOMETRES_IN = {
@@ -45,11 +46,9 @@ def parse_wavelengths(texts: list[str], units: str | None) -> NDArray[np.float64
     """Read one text a band, such as ``Red (650 nm)``. Bare numbers count if ``units`` is given."""
     matches = [match for text in texts if (match := _WITH_UNITS.search(text[:200]))]
     if matches and len(matches) == len(texts):
-        texts, units = [match[1].replace(",", ".") for match in matches], matches[0][2]
-    try:
-        return None if units is None else to_nanometres([float(text) for text in texts], units)
-    except ValueError:
-        return None
+        texts, units = [match[1] for match in matches], matches[0][2]
+    values = [parse_number(text) for text in texts]
+    return None if units is None or None in values else to_nanometres(np.array(values), units)
 
 
 def band_ranges(chosen: NDArray[np.bool_]) -> str:

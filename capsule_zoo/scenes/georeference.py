@@ -1,6 +1,7 @@
 """Coordinate systems, and going between map coordinates and pixels."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,48 +11,37 @@ from capsule_zoo._base.errors import InputError
 from capsule_zoo.scenes.scene import Scene, Transform
 
 LONGITUDE_LATITUDE = "EPSG:4326"
+_ADVICE = "Give the labels' EPSG code, as in --labels-crs EPSG:32616."
 
 Points = NDArray[np.float64]
 
 
-def parse_crs(
-    crs: str,
-    source: object,
-    advice: str = "Give the labels' EPSG code, as in --labels-crs EPSG:32616.",
-) -> Any:
+def parse_crs(crs: str, source: object, advice: str = _ADVICE) -> Any:
     """Return rasterio's form of a WKT, a PROJ string or a code. ``source`` is its file."""
     import rasterio
 
     text = crs.strip()
-    try:
-        with rasterio.Env():
-            # Given any other text, from_user_input would open the file or address that it names.
-            if re.fullmatch(r"\d+|\w+(:[\w.+]*)+|\+.*", text):
-                return rasterio.CRS.from_user_input(f"EPSG:{text}" if text.isdigit() else text)
-            return rasterio.CRS.from_wkt(text)
-    except ValueError as error:
-        raise InputError(
-            f"{source}: '{crs_name(crs)}' is not a known coordinate system. {advice}"
-        ) from error
+    with suppress(ValueError), rasterio.Env():
+        # Given any other text, from_user_input would open the file or address that it names.
+        if re.fullmatch(r"\d+|\w+(:[\w.+]*)+|\+.*", text):
+            return rasterio.CRS.from_user_input(f"EPSG:{text}" if text.isdigit() else text)
+        return rasterio.CRS.from_wkt(text)
+    raise InputError(f"{source}: '{crs_name(crs)}' is not a known coordinate system. {advice}")
 
 
 def crs_from_epsg(code: int) -> str:
     """Return the WKT of an EPSG code, or ``EPSG:n`` for a code that GDAL does not know."""
-    try:
+    with suppress(InputError):
         return str(parse_crs(f"EPSG:{code}", "").to_wkt())
-    except InputError:
-        return f"EPSG:{code}"
+    return f"EPSG:{code}"
 
 
 def epsg_code(crs: str) -> int | None:
     """Return the EPSG code of a coordinate system, if it has one."""
-    try:
-        authority, code = parse_crs(crs, "").to_authority() or ("", "")
-    except InputError:
-        return None
-    if code == "CRS84":
-        return 4326
-    return int(code) if authority == "EPSG" else None
+    with suppress(InputError):
+        system = parse_crs(crs, "")
+        return 4326 if system.to_string() == "OGC:CRS84" else system.to_epsg()
+    return None
 
 
 def crs_name(crs: str) -> str:
@@ -62,11 +52,9 @@ def crs_name(crs: str) -> str:
 
 def is_same_crs(first: str, second: str) -> bool:
     """Say whether two texts are known to describe one coordinate system."""
-    try:
+    with suppress(InputError):
         if first == second or parse_crs(first, "") == parse_crs(second, ""):
             return True
-    except InputError:
-        return False
     return epsg_code(first) == epsg_code(second) == 4326
 
 
@@ -110,11 +98,6 @@ def reproject(points: Points, source: Any, target: Any) -> Points:
         return np.column_stack(warp.transform(source, target, *points.T))
     except CPLE_BaseError:
         return np.full_like(points, np.inf)
-
-
-def inside(pixels: Points, scene: Scene) -> NDArray[np.bool_]:
-    """Return which (column, row) positions fall on the scene."""
-    return np.asarray(((pixels >= 0) & (pixels < scene.shape[1::-1])).all(axis=1))
 
 
 def could_be_degrees(points: Points) -> bool:

@@ -3,7 +3,8 @@
 import difflib
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,14 +13,13 @@ from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo._base.files import StrPath, user_path
 from capsule_zoo.registry import canonical, list_components, load_component
 from capsule_zoo.scenes.bands import drop_bands
-from capsule_zoo.scenes.io.axes import USUAL, Order, oriented, settle_axes, stored_like
+from capsule_zoo.scenes.io.axes import USUAL, Order, choose_axes, orient_cube
 from capsule_zoo.scenes.io.band_files import is_pattern, read_band_files
-from capsule_zoo.scenes.io.fill import survey
+from capsule_zoo.scenes.io.fill import find_fill
 from capsule_zoo.scenes.io.read_options import ReadOptions
 from capsule_zoo.scenes.io.reader import Variable
 from capsule_zoo.scenes.io.variables import choose_cube, read_variables
-from capsule_zoo.scenes.labels.classes import LabelMap
-from capsule_zoo.scenes.labels.finding import LabelSource, find_siblings
+from capsule_zoo.scenes.labels.finding import LabelSource, find_labels, open_labels
 from capsule_zoo.scenes.scene import Scene
 
 # Two label maps that agree on this share of their common pixels number their classes alike.
@@ -31,8 +31,8 @@ class Opened:
     """A scene, and how it was read."""
 
     scene: Scene
-    reader: str
-    variables: dict[str, Variable]
+    reader: str = "dataset"
+    variables: dict[str, Variable] = field(default_factory=dict)
     cube_key: str | None = None
     axes: Order = USUAL
     labels_source: str | None = None
@@ -85,19 +85,18 @@ def open_and_explain(
     options = options or ReadOptions()
     if not with_labels:
         options = replace(options, labels=None, labels_key=None)
-    given = LabelSource(user_path(options.labels)) if options.labels else None
-    name = source if isinstance(source, Scene) else dataset_name(source)
-    if name is None:
-        path = user_path(str(source))
-        opened = _open_file(path, options, given, with_labels, bands, class_names)
+    labels = open_labels(user_path(options.labels)) if options.labels else None
+    dataset = source if isinstance(source, Scene) else dataset_name(source)
+    if dataset is None:
+        opened, labels = _open_file(user_path(str(source)), options, labels, with_labels, bands)
     else:
-        opened = _as_loaded(name if isinstance(name, Scene) else _load(name, data_dir), options)
-        if given is not None:
-            opened = _labelled(opened, given, options, class_names)
+        opened = _open_dataset(dataset, options, data_dir)
     scene = opened.scene if with_labels else replace(opened.scene, labels=None)
-    if options.drop_bands:
-        scene = drop_bands(scene, str(options.drop_bands))
-    return replace(opened, scene=survey(scene))
+    scene = find_fill(drop_bands(scene, str(options.drop_bands)) if options.drop_bands else scene)
+    if labels is None:
+        return replace(opened, scene=scene)
+    scene = _attach_labels(scene, labels, options, opened.axes, class_names)
+    return replace(opened, scene=scene, labels_source=str(labels.path))
 
 
 def dataset_name(source: StrPath) -> str | None:
@@ -116,11 +115,7 @@ def dataset_name(source: StrPath) -> str | None:
     if name in names and getattr(load_component("dataset", name), "stands_in_for", None) == text:
         notice(f"There is no file {text} here, so the bundled data set '{name}' is used.")
         return name
-    try:
-        neighbours = [other.name for other in path.parent.iterdir()]
-    except OSError:
-        neighbours = []
-    nearest = difflib.get_close_matches(path.name, neighbours + names, n=1)
+    nearest = difflib.get_close_matches(path.name, [p.name for p in path.parent.glob("*")] + names)
     raise InputError(
         f"{text}: no such file or data set. "
         + (f"Did you mean '{nearest[0]}'? " if nearest else "Check the name and the folder. ")
@@ -128,93 +123,49 @@ def dataset_name(source: StrPath) -> str | None:
     )
 
 
-def _load(name: str, data_dir: StrPath | None) -> Scene:
-    scene = load_component("dataset", name)(None if data_dir is None else Path(data_dir)).load()
-    if not isinstance(scene, Scene):
-        raise InputError(f"{name} is a set of images, not a scene. Pass a cube or a scene's name.")
-    return replace(scene, source=name)
-
-
-def _as_loaded(scene: Scene, options: ReadOptions) -> Opened:
+def _open_dataset(source: str | Scene, options: ReadOptions, data_dir: StrPath | None) -> Opened:
+    if not isinstance(source, Scene):
+        folder = None if data_dir is None else Path(data_dir)
+        loaded = load_component("dataset", source)(folder).load()
+        if not isinstance(loaded, Scene):
+            raise InputError(f"{source} is a set of images. Pass a cube or a scene's name.")
+        source = replace(loaded, source=source)
     if options.cube_key or options.axes or (options.labels_key and not options.labels):
         raise InputError(
-            f"{scene.source} is a data set, whose layout is known. Leave out --cube-key, "
+            f"{source.source} is a data set, whose layout is known. Leave out --cube-key, "
             "--labels-key and --axes, or pass the path of a file."
         )
-    source = None if scene.labels is None else scene.source
-    return Opened(scene, "dataset", {}, labels_source=source)
+    return Opened(source, labels_source=None if source.labels is None else source.source)
 
 
 def _open_file(
-    path: Path,
-    options: ReadOptions,
-    given: LabelSource | None,
-    with_labels: bool,
-    bands: int | None,
-    class_names: Mapping[int, str] | None,
-) -> Opened:
-    if path.is_dir() or is_pattern(path):
-        reader, variables = "band files", {"bands": read_band_files(path)}
-    else:
-        reader, variables = read_variables(path)
+    path: Path, options: ReadOptions, given: LabelSource | None, search: bool, bands: int | None
+) -> tuple[Opened, LabelSource | None]:
+    """Return the cube, and the labels that are ``given`` or else found in it or beside it."""
+    is_split = path.is_dir() or is_pattern(path)
+    reader, variables = ("band files", read_band_files(path)) if is_split else read_variables(path)
     key = choose_cube(path, variables, options.cube_key)
-    others = {n: stored_like(variables[key], found) for n, found in variables.items() if n != key}
-    own = LabelSource(path, others)
-    shapes = [*(given.grids(options.labels_key) if given else own.grids()).values()]
-    sibling, has_own = None, own.may_label(variables[key])
-    if with_labels and given is None and not has_own:
-        sibling = _sibling(path)
-        shapes = [*sibling.grids(options.labels_key).values()] if sibling else shapes
-    order = settle_axes(path, variables[key], options.axes, shapes, bands)
-    opened = Opened(oriented(path, variables[key], order), reader, variables, key, order)
-    if not with_labels:
-        return opened
-    if given is not None and opened.scene.class_names and "labels" in own.grids():
-        opened = _own_labels_if_sound(opened, own)
-    opened = _labelled(opened, given or sibling or own, options, class_names)
-    if has_own and opened.labels_source is None and (sibling := _sibling(path)):
-        opened = _labelled(opened, sibling, options, class_names)
-    return opened
+    own = LabelSource.beside(path, variables, key)
+    labels = given or (find_labels(own, variables[key], options.labels_key) if search else None)
+    shapes = (labels or own).list_grids(options.labels_key).values()
+    order = choose_axes(path, variables[key], options.axes, shapes, bands)
+    scene = orient_cube(path, variables[key], order)
+    if given and scene.class_names and "labels" in own.list_grids():
+        with suppress(InputError):  # These labels only tell whether their names carry over.
+            scene = replace(scene, labels=own.read(scene, ReadOptions(labels_key="labels")).ids)
+    return Opened(scene, reader, variables, key, order), labels
 
 
-def _own_labels_if_sound(opened: Opened, own: LabelSource) -> Opened:
-    """Labels that are about to be replaced only tell whether their names carry over."""
-    try:
-        return _labelled(opened, own, ReadOptions(labels_key="labels"), None)
-    except InputError:
-        return opened
-
-
-def _sibling(path: Path) -> LabelSource | None:
-    found = find_siblings(path)
-    if len(found) > 1:
-        notice(
-            f"{path}: {', '.join(other.name for other in found)} could each hold its labels, so "
-            f"none is used. Choose one, for example --labels {found[0]}."
-        )
-    if len(found) != 1:
-        return None
-    notice(f"{path}: its labels are taken from {found[0].name} beside it; --labels changes that.")
-    return LabelSource(found[0])
-
-
-def _labelled(
-    opened: Opened, source: LabelSource, options: ReadOptions, known: Mapping[int, str] | None
-) -> Opened:
-    scene = opened.scene
-    naming = replace(scene, class_names=dict(known or scene.class_names))
-    labels = source.read(naming, options, opened.axes)
-    if labels is None:
-        return opened
-    names = labels.names or (scene.class_names if _same_numbering(scene, labels) else {})
-    scene = replace(
-        scene, labels=labels.ids, class_names=names, ids_from_names=labels.ids_from_names
-    )
-    return replace(opened, scene=scene, labels_source=str(source.path))
-
-
-def _same_numbering(scene: Scene, labels: LabelMap) -> bool:
-    if scene.labels is None:
-        return True
-    both = (scene.labels > 0) & (labels.ids > 0)
-    return bool(both.any() and (scene.labels == labels.ids)[both].mean() >= _SAME_NUMBERING)
+def _attach_labels(
+    scene: Scene,
+    source: LabelSource,
+    options: ReadOptions,
+    order: Order,
+    known: Mapping[int, str] | None,
+) -> Scene:
+    found = source.read(replace(scene, class_names=dict(known or scene.class_names)), options, order)
+    names = found.names or scene.class_names
+    if scene.labels is not None and not found.names:
+        agrees = (scene.labels == found.ids)[(scene.labels > 0) & (found.ids > 0)]
+        names = names if agrees.size and agrees.mean() >= _SAME_NUMBERING else {}
+    return replace(scene, labels=found.ids, class_names=names, ids_from_names=found.ids_from_names)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,8 +12,6 @@ from capsule_zoo.scenes.io.read_options import ReadOptions
 from capsule_zoo.scenes.opening import open_and_explain
 from capsule_zoo.scenes.scene import Scene
 
-SUFFIXES = (".h5", ".hdf5")
-
 
 def convert_scene(
     source: StrPath,
@@ -24,28 +21,15 @@ def convert_scene(
     data_dir: StrPath | None = None,
     force: bool = False,
 ) -> Scene:
-    """Write any readable scene, with its labels, in the scene layout, and return it."""
-    destination = user_path(destination)
-    inputs = [source]
-    with claim_outputs([_describe_output(destination)], force=force, inputs=inputs) as claim:
+    """Write any readable scene with its labels to an ``.h5`` file, unchanged, and return it."""
+    path = user_path(destination)
+    if path.suffix.lower() not in (".h5", ".hdf5"):
+        raise InputError(f"{path}: a scene is written as HDF5. Give a name that ends in .h5.")
+    with claim_outputs([Output(path, _is_converted)], force=force, inputs=[source]) as claim:
         opened = open_and_explain(source, options, data_dir)
         claim.add_inputs([opened.labels_source or source])
-        _write_scene(opened.scene, destination)
+        _write_scene(opened.scene, path)
     return opened.scene
-
-
-def save_scene(scene: Scene, path: StrPath, *, force: bool = False) -> Path:
-    """Write ``scene`` to an ``.h5`` file, a strip at a time, with every stored value unchanged."""
-    path = user_path(path)
-    with claim_outputs([_describe_output(path)], force=force, inputs=[scene.source]):
-        _write_scene(scene, path)
-    return path
-
-
-def _describe_output(path: Path) -> Output:
-    if path.suffix.lower() not in SUFFIXES:
-        raise InputError(f"{path}: a scene is written as HDF5. Give a name that ends in .h5.")
-    return Output(path, _is_converted)
 
 
 def _is_converted(path: Path) -> bool:
@@ -91,7 +75,7 @@ def _write_scene(scene: Scene, path: Path) -> None:
         file.attrs["writer"] = _sign(file)
 
 
-def _cube_attributes(scene: Scene) -> dict[str, Any]:
+def _cube_attributes(scene: Scene) -> dict[str, object]:
     attributes = {
         "scale_factor": scene.scale if np.any(scene.scale != 1) else None,
         "add_offset": scene.offset if np.any(scene.offset != 0) else None,

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from capsule_zoo.images import Batch, ImageData, ImageSet
 from capsule_zoo.images.augmentation import warp
 from capsule_zoo.images.samples import unit_range
-from capsule_zoo_datasets.crops import fixed_randomness, randomly_placed
+from capsule_zoo_datasets.crops import place_randomly
 from capsule_zoo_datasets.mnist import MNIST
 
 _SIDE = 40
@@ -30,29 +30,29 @@ class AffineMNIST(MNIST):
     """
 
     def load(self) -> ImageData:
-        mnist, generator = super().load(), fixed_randomness(0)
+        mnist, generator = super().load(), torch.Generator().manual_seed(0)
 
-        def drawn(digits: ImageSet, change: Callable[[Tensor], Tensor]) -> ImageSet:
+        def draw(digits: ImageSet, change: Callable[[Tensor], Tensor]) -> ImageSet:
             pieces = torch.from_numpy(digits.images).split(1000)
             return ImageSet(torch.cat([change(piece) for piece in pieces]).numpy(), digits.labels)
 
-        def shifted(digits: Tensor) -> Tensor:
-            return randomly_placed(digits, _SIDE, generator)
+        def shift(digits: Tensor) -> Tensor:
+            return place_randomly(digits, _SIDE, generator)
 
         tests = {
-            "test": drawn(mnist.tests["test"], lambda digits: _distorted(digits, generator)),
-            "translated": drawn(mnist.tests["test"], shifted),
+            "test": draw(mnist.tests["test"], lambda digits: _distort(digits, generator)),
+            "translated": draw(mnist.tests["test"], shift),
         }
-        train = drawn(mnist.train, shifted)
+        train = draw(mnist.train, shift)
         train.originals, train.redraw = mnist.train.images, _redraw
         return ImageData(train, tests, mnist.class_ids, mnist.class_names, "affine-mnist")
 
 
 def _redraw(digits: Tensor, labels: Tensor) -> Callable[[Tensor], Batch]:
-    return lambda rows: Batch(unit_range(randomly_placed(digits[rows], _SIDE)), labels[rows])
+    return lambda rows: Batch(unit_range(place_randomly(digits[rows], _SIDE)), labels[rows])
 
 
-def _distorted(digits: Tensor, generator: torch.Generator) -> Tensor:
+def _distort(digits: Tensor, generator: torch.Generator) -> Tensor:
     luck = 2 * torch.rand(len(digits), 6, generator=generator) - 1
     angle, shear, sizes = _ROTATION * luck[:, 0], _SHEAR * luck[:, 1], 1 + _SCALE * luck[:, 2:4]
     turns = torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], dim=1)

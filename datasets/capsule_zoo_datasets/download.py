@@ -2,13 +2,15 @@
 
 import os
 import sys
+import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import pooch
 
+from capsule_zoo import Dataset
 from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo._base.files import require_writable, user_path
 
@@ -25,7 +27,7 @@ class RemoteFile:
 
     url: str
     checksum: str
-    mirrors: tuple[str, ...] = ()
+    mirrors: Sequence[str] = ()
 
     @property
     def name(self) -> str:
@@ -37,9 +39,17 @@ class RemoteFile:
         return pooch.file_hash(str(path), algorithm) == expected
 
 
-def cache_dir() -> Path:
-    """Return the folder that downloads go to, with a folder in it for each data set."""
-    return user_path(os.environ.get(CACHE_VARIABLE) or pooch.os_cache("capsule-zoo"))
+_LISTED = tomllib.loads((Path(__file__).parent / "data" / "downloads.toml").read_text("utf-8"))
+FILES = {name: [RemoteFile(**file) for file in files] for name, files in _LISTED.items()}
+
+
+class DownloadedDataset(Dataset):
+    """A data set whose files are listed under its ``name`` in ``data/downloads.toml``."""
+
+    name: ClassVar[str]
+
+    def fetch(self) -> list[Path]:
+        return obtain(self.name, FILES[self.name], self.data_dir)
 
 
 def obtain(name: str, files: Sequence[RemoteFile], data_dir: Path | None = None) -> list[Path]:
@@ -49,7 +59,8 @@ def obtain(name: str, files: Sequence[RemoteFile], data_dir: Path | None = None)
     same place. A file with another checksum is refused, and never replaced. A ``.gz`` file is
     also found unpacked, a form for which no checksum is published.
     """
-    folder = cache_dir() / name if data_dir is None else user_path(data_dir)
+    cache = user_path(os.environ.get(CACHE_VARIABLE) or pooch.os_cache("capsule-zoo"))
+    folder = cache / name if data_dir is None else user_path(data_dir)
     paths = []
     for file in files:
         path = _find(name, file, folder)
@@ -83,15 +94,8 @@ def _find(name: str, file: RemoteFile, folder: Path) -> Path | None:
 
 def _child(folder: Path, name: str) -> Path:
     """Return ``folder / name``, in the letter case and hyphenation that it has on disk."""
-
-    def plain(text: str) -> str:
-        return text.lower().replace("-", "")
-
-    try:
-        found = sorted(path for path in folder.iterdir() if plain(path.name) == plain(name))
-    except OSError:
-        found = []
-    return found[0] if found else folder / name
+    on_disk = {path.name.lower().replace("-", ""): path for path in sorted(folder.glob("*"))}
+    return on_disk.get(name.lower().replace("-", ""), folder / name)
 
 
 def _download(name: str, file: RemoteFile, folder: Path) -> str | None:
@@ -118,8 +122,10 @@ def _download(name: str, file: RemoteFile, folder: Path) -> str | None:
         )
         try:
             source.fetch(file.name, downloader=downloader)
-        except (OSError, ValueError) as error:
-            failures.append(f"{url}: {_describe_failure(error)}")
+        except OSError as error:
+            failures.append(f"{url}: {str(error)[:200]}")
+        except ValueError:
+            failures.append(f"{url}: it had the wrong checksum")
         else:
             return None
     return f"could not be downloaded ({'; '.join(failures)})"
@@ -128,12 +134,3 @@ def _download(name: str, file: RemoteFile, folder: Path) -> str | None:
 def _keep_packed(response: Any, **_: object) -> None:
     """Some servers call a ``.gz`` file's compression an encoding, which requests would undo."""
     response.raw.headers.pop("Content-Encoding", None)
-
-
-def _describe_failure(error: OSError | ValueError) -> str:
-    if not isinstance(error, OSError):
-        return "it had the wrong checksum"
-    response = getattr(error, "response", None)
-    if response is not None:
-        return f"the server answered {response.status_code} {response.reason}"
-    return error.strerror or f"no connection, or it broke: {type(error).__name__}"

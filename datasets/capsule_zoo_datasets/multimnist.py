@@ -9,7 +9,7 @@ from torch import Tensor
 from capsule_zoo import InputError
 from capsule_zoo.images import Batch, ImageData, ImageSet
 from capsule_zoo.images.samples import unit_range
-from capsule_zoo_datasets.crops import fixed_randomness, randomly_placed
+from capsule_zoo_datasets.crops import place_randomly
 from capsule_zoo_datasets.mnist import MNIST
 
 _SIDE = 36
@@ -37,9 +37,9 @@ class MultiMNIST(MNIST):
         mnist = super().load()
         if any(len(set(part.labels.tolist())) < 2 for part in (mnist.train, mnist.tests["test"])):
             raise InputError("multimnist: pairs need digits of two classes. Use MNIST's own files.")
-        train = _fixed_pairs(mnist.train, 1, seed=0)
+        train = _draw_fixed_pairs(mnist.train, 1, seed=0)
         train.originals, train.redraw = mnist.train.images, _redraw
-        test = _fixed_pairs(mnist.tests["test"], self.test_pairs, seed=1)
+        test = _draw_fixed_pairs(mnist.tests["test"], self.test_pairs, seed=1)
         return ImageData(train, {"test": test}, mnist.class_ids, mnist.class_names, "multimnist")
 
 
@@ -60,16 +60,16 @@ class _Pairing:
         luck = torch.randint(1 << 40, indices.shape, generator=generator, device=indices.device)
         rank = luck % (len(self.labels) - size)
         pairs = torch.stack([indices, self.by_class[rank + size * (rank >= start)]], dim=1)
-        apart = randomly_placed(self.digits[pairs.flatten()], _SIDE, generator).unflatten(
+        apart = place_randomly(self.digits[pairs.flatten()], _SIDE, generator).unflatten(
             0, (-1, 2)
         )
         first, second = apart.unbind(dim=1)
         return first + second.minimum(255 - first), self.labels[pairs], apart
 
 
-def _fixed_pairs(digits: ImageSet, rounds: int, *, seed: int) -> ImageSet:
+def _draw_fixed_pairs(digits: ImageSet, rounds: int, *, seed: int) -> ImageSet:
     pairing = _Pairing(torch.from_numpy(digits.images), torch.from_numpy(digits.labels))
-    generator = fixed_randomness(seed)
+    generator = torch.Generator().manual_seed(seed)
     pieces = torch.arange(len(digits)).repeat(rounds).split(10_000)
     images, labels = zip(*(pairing.draw(piece, generator)[:2] for piece in pieces), strict=True)
     return ImageSet(torch.cat(images).numpy(), torch.cat(labels).numpy())

@@ -10,21 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from capsule_zoo import Dataset
 from capsule_zoo.images import Batch, ImageData, ImageSet
-from capsule_zoo_datasets.crops import random_crops
-from capsule_zoo_datasets.download import RemoteFile, obtain
-from capsule_zoo_datasets.idx import damaged, read_norb
+from capsule_zoo_datasets.crops import crop_randomly
+from capsule_zoo_datasets.download import DownloadedDataset
+from capsule_zoo_datasets.idx import explain_damage, read_array, read_labelled
 
-_ADDRESS = "https://cs.nyu.edu/~ylclab/data/norb-v1.0-small/"
-_CHECKSUMS = {
-    "5x46789x9x18x6x2x96x96-training-dat": "66054832f9accfe74a0f4c36a75bc0a2",
-    "5x46789x9x18x6x2x96x96-training-cat": "23c8b86101fbf0904a000b43d3ed2fd9",
-    "5x46789x9x18x6x2x96x96-training-info": "51dee1210a742582ff607dfd94e332e3",
-    "5x01235x9x18x6x2x96x96-testing-dat": "e4ad715691ed5a3a5f138751a4ceb071",
-    "5x01235x9x18x6x2x96x96-testing-cat": "5aa791cd7e6016cf957ce9bdb93b8603",
-    "5x01235x9x18x6x2x96x96-testing-info": "a9454f3864d7fd4bb3ea7fc3eb84924e",
-}
 _CLASSES = ("animal", "human", "plane", "truck", "car")
 # The column of the info file, the codes that it may hold, and those to train on.
 _VIEWPOINTS = {
@@ -36,7 +26,7 @@ _CENTRE = slice(8, 8 + _CROP)
 _DEVIATIONS_TO_WHITE = 6
 
 
-class SmallNORB(Dataset):
+class SmallNORB(DownloadedDataset):
     """Five kinds of toy as 32x32 stereo pairs: 24,300 to train on, and as many of other toys.
 
     Pairs are shrunk to 48x48. Training takes random crops, and testing the centre. Each crop is
@@ -49,18 +39,13 @@ class SmallNORB(Dataset):
             scored in two parts, ``familiar`` and ``novel``.
     """
 
+    name = "smallnorb"
+
     def __init__(
         self, data_dir: Path | None = None, *, novel: Literal["azimuth", "elevation"] | None = None
     ) -> None:
         super().__init__(data_dir)
         self.novel = novel
-
-    def fetch(self) -> list[Path]:
-        files = [
-            RemoteFile(f"{_ADDRESS}smallnorb-{name}.mat.gz", f"md5:{checksum}")
-            for name, checksum in _CHECKSUMS.items()
-        ]
-        return obtain("smallnorb", files, self.data_dir)
 
     def load(self) -> ImageData:
         paths = self.fetch()
@@ -76,25 +61,21 @@ class SmallNORB(Dataset):
 
 
 def _read_set(images_path: Path, labels_path: Path) -> ImageSet:
-    pairs, labels = read_norb(images_path), read_norb(labels_path)
-    if pairs.shape[1:] != (2, 96, 96) or pairs.dtype != np.uint8 or not len(pairs):
-        raise damaged(images_path, f"it holds {pairs.shape} {pairs.dtype}, not 2x96x96 bytes")
-    if labels.shape != pairs.shape[:1] or not np.isin(labels, range(len(_CLASSES))).all():
-        raise damaged(labels_path, f"it does not hold {len(pairs):,} categories from 0 to 4")
+    pairs, labels = read_labelled(images_path, labels_path, (2, 96, 96), len(_CLASSES))
     pieces = torch.from_numpy(pairs).split(1000)
     halved = torch.cat([F.avg_pool2d(piece.float(), 2).round().byte() for piece in pieces])
-    centres = _standardised(halved[..., _CENTRE, _CENTRE])
+    centres = _standardise(halved[..., _CENTRE, _CENTRE])
     return ImageSet(centres.numpy(), labels, originals=halved.numpy())
 
 
 def _is_familiar(path: Path, count: int, viewpoint: str) -> NDArray[Any]:
-    info, (column, codes, trained) = read_norb(path), _VIEWPOINTS[viewpoint]
+    info, (column, codes, trained) = read_array(path), _VIEWPOINTS[viewpoint]
     if info.shape != (count, 4) or not np.isin(info[:, column], codes).all():
-        raise damaged(path, f"it does not hold the {viewpoint} of each of {count:,} pairs")
+        raise explain_damage(path, f"it does not hold the {viewpoint} of each of {count:,} pairs")
     return np.isin(info[:, column], trained)
 
 
-def _standardised(crops: Tensor) -> Tensor:
+def _standardise(crops: Tensor) -> Tensor:
     values = crops.float()
     deviation, mean = torch.std_mean(values, dim=(1, 2, 3), correction=0, keepdim=True)
     span = 2 * _DEVIATIONS_TO_WHITE * deviation.clamp(min=1e-3)
@@ -102,4 +83,4 @@ def _standardised(crops: Tensor) -> Tensor:
 
 
 def _redraw(pairs: Tensor, labels: Tensor) -> Callable[[Tensor], Batch]:
-    return lambda rows: Batch(_standardised(random_crops(pairs[rows], _CROP)), labels[rows])
+    return lambda rows: Batch(_standardise(crop_randomly(pairs[rows], _CROP)), labels[rows])

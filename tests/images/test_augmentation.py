@@ -6,7 +6,7 @@ import torch
 
 import capsule_zoo as cz
 from capsule_zoo.images import Batch, ImageSet
-from capsule_zoo.images.augmentation import ImageAugmentSettings, augmented, warp
+from capsule_zoo.images.augmentation import ImageAugmentSettings, augment_batch, warp
 from capsule_zoo.images.samples import ImageSamples
 
 EVERYTHING = ImageAugmentSettings(
@@ -22,7 +22,7 @@ def dots(count):
 
 def changed(images, targets=None, **settings):
     batch = Batch(images, torch.zeros(len(images)), targets)
-    return augmented(batch, ImageAugmentSettings(**settings))
+    return augment_batch(batch, ImageAugmentSettings(**settings))
 
 
 def test_warp_moves_a_point_as_its_matrix_says():

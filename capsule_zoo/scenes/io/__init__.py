@@ -1,1 +1,1 @@
-"""From files to cubes."""
+"""From files to cubes, for any format. Each format has a reader in ``capsule_zoo_datasets``."""

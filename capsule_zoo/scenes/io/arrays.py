@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from capsule_zoo._base.errors import InputError
-from capsule_zoo.scenes.io.limits import reading, require_memory, require_plausible, shape_text
+from capsule_zoo._base.errors import InputError, notice
+from capsule_zoo.scenes.io.limits import reading, require_plausible, require_room, shape_text
 from capsule_zoo.scenes.scene import Array
 
 Window = tuple[slice, ...]
@@ -49,7 +49,7 @@ class FileArray(ABC):
         shape = [part.stop - part.start for part in window]
         if not all(shape):
             return np.empty(shape, self.dtype)[tuple(within)]
-        require_memory(self.path, math.prod(shape) * self.dtype.itemsize)
+        require_room(self.path, math.prod(shape) * self.dtype.itemsize)
         with reading(self.path):
             return self.read(tuple(window)).astype(self.dtype, copy=False)[tuple(within)]
 
@@ -91,10 +91,10 @@ class _Rearranged(FileArray):
     def read(self, window: Window) -> NDArray[Any]:
         parts = dict(zip(self.axes, window, strict=True))
         index = tuple(parts.get(axis, slice(None)) for axis in range(len(self.source.shape)))
-        return np.asarray(rearranged(self.source[index], self.axes))
+        return np.asarray(rearrange(self.source[index], self.axes))
 
 
-def rearranged(data: Array, axes: Sequence[int]) -> Array:
+def rearrange(data: Array, axes: Sequence[int]) -> Array:
     """Return ``data`` with these axes in this order; a ``FileArray`` stays unread.
 
     The axes left out must have length 1.
@@ -104,9 +104,19 @@ def rearranged(data: Array, axes: Sequence[int]) -> Array:
     if isinstance(data, FileArray):
         return _Rearranged(data, axes)
     dropped = [axis for axis in range(len(data.shape)) if axis not in axes]
-    return whole(data).transpose(*dropped, *axes)[(0,) * len(dropped)]
+    return data[...].transpose(*dropped, *axes)[(0,) * len(dropped)]
 
 
-def whole(data: Array) -> NDArray[Any]:
-    """Read all of an array."""
-    return np.asarray(data[(slice(None),) * len(data.shape)])
+def read_npz(path: Path) -> dict[str, NDArray[Any]]:
+    """Read every array of an ``.npz`` archive, but for pickled objects."""
+    arrays = {}
+    with reading(path), path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+        require_room(path, sum(member.file_size for member in archive.zip.infolist()))
+        for name in archive.files:
+            try:
+                arrays[name] = np.asarray(archive[name])
+            except ValueError as error:
+                if "allow_pickle" not in str(error):
+                    raise
+                notice(f"{path}: '{name}' holds pickled Python objects, and is skipped.")
+    return arrays

@@ -6,8 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from capsule_zoo._base.errors import InputError, notice
-from capsule_zoo.scenes.io.arrays import rearranged
-from capsule_zoo.scenes.io.axes import USUAL, axis_order
+from capsule_zoo.scenes.io.arrays import rearrange
+from capsule_zoo.scenes.io.axes import USUAL, parse_axes
+from capsule_zoo.scenes.io.limits import list_first
 from capsule_zoo.scenes.io.reader import Variable
 from capsule_zoo.scenes.io.stacks import stack_bands
 from capsule_zoo.scenes.io.variables import choose_cube, read_variables
@@ -24,6 +25,8 @@ _COLOURS += " swir1 swir16 swir2 swir22 lwir11 lwir12"
 _COLOURED = re.compile(rf"(?<![a-z])({_COLOURS.replace(' ', '|')})$")
 _BAND_DETAIL = re.compile(r"[\d.]+ ?[nu]m|(ir|irs|edge)[-_ ]?\d+")
 _RESOLUTION = re.compile(r"[-_]\d+m(?![a-z])")
+# On this band's finer grid, copies of one pixel would fall on both sides of a split.
+_PANCHROMATIC = re.compile(r"(?i)l[ceo]0?[789].*_b0?8")
 # These products keep 0 for fill, and do not always declare it.
 _ZERO_IS_FILL = re.compile(r"(?i)l[cotem]0\d_|t\d\d[a-z]{3}_\d{8}t|.*\.jp2$")
 
@@ -43,7 +46,7 @@ def holds_bands(folder: Path) -> bool:
     return first is not None and bool(first.transform or _NUMBERED.search(files[0].stem.lower()))
 
 
-def read_band_files(path: Path) -> Variable:
+def read_band_files(path: Path) -> dict[str, Variable]:
     """Return the cube of a folder or a pattern. Of a band at several resolutions, the finest."""
     found = _find_bands(path)
     if not found:
@@ -65,16 +68,15 @@ def read_band_files(path: Path) -> Variable:
         sizes[band.data.shape[-1]] = file, band
     chosen = dict(sizes[max(sizes)] for _, sizes in sorted(versions.items()))
     names = tuple(file.name for file in chosen)
-    notice(
-        f"{path}: its {len(names)} bands are {', '.join(names[:15])}{', ...' * (len(names) > 15)}"
-    )
-    return replace(stack_bands(path, list(chosen.values())), band_names=names)
+    notice(f"{path}: its {len(names)} bands are {list_first(names, 15)}")
+    return {"bands": replace(stack_bands(path, list(chosen.values())), band_names=names)}
 
 
 def _find_bands(path: Path) -> list[tuple[Path, tuple[float, str], list[str]]]:
     """Return each band's file, its place in the order, and the other numbers in its name."""
     if path.is_dir():
         files = [file for place in _PLACES for file in path.glob(place)]
+        files = [file for file in files if not _PANCHROMATIC.fullmatch(file.stem)]
     else:
         files = list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
     stems = {
@@ -99,8 +101,8 @@ def _find_bands(path: Path) -> list[tuple[Path, tuple[float, str], list[str]]]:
 def _read_band(file: Path) -> Variable:
     _, variables = read_variables(file)
     band = variables[choose_cube(file, variables, None)]
-    order = axis_order(band.axes or "") or USUAL
-    data = rearranged(band.data, [order.index(axis) for axis in ("bands", "rows", "cols")])
+    order = parse_axes(band.axes) or USUAL
+    data = rearrange(band.data, [order.index(axis) for axis in ("bands", "rows", "cols")])
     if data.shape[0] != 1:
         raise InputError(f"{file}: it holds several bands, where one is expected. Pass it alone.")
     if band.nodata is None and band.data.dtype.kind == "u" and _ZERO_IS_FILL.match(file.name):

@@ -18,7 +18,7 @@ _LIKELY_FILLS, _CLOSE = (-999, 32767, 65535), 0.9
 _NEIGHBOURS, _APART, _MANY, _MOSTLY = 16, 20, 0.01, 0.5
 
 
-def survey(scene: Scene) -> Scene:
+def find_fill(scene: Scene) -> Scene:
     """Return the scene with its fill values and empty bands known.
 
     The usual fill values count wherever they lie. Strips from top to bottom show unusual ones,
@@ -35,7 +35,7 @@ def survey(scene: Scene) -> Scene:
     sample = np.concatenate([scene.read(strips[k]).reshape(-1, len(usable)) for k in chosen])
     declared = (scene.nodata, *scene.fills)
     scene = replace(scene, fills=(*scene.fills, *_FILLS), is_surveyed=True)
-    scene = replace(scene, fills=tuple(sorted({*scene.fills, *_find_fills(scene, sample)})))
+    scene = replace(scene, fills=tuple(sorted({*scene.fills, *_find_unusual_fills(scene, sample)})))
     gaps, blank = scene.gaps(sample), scene.blank(sample)
     is_flat = blank & (sample[:, -1] != 0 if scene.has_alpha else True)
     held = np.unique(sample[(gaps | is_flat[:, None]) & usable & np.isfinite(sample)]).tolist()
@@ -54,7 +54,7 @@ def survey(scene: Scene) -> Scene:
     return scene
 
 
-def _find_fills(scene: Scene, sample: NDArray[Any]) -> list[float]:
+def _find_unusual_fills(scene: Scene, sample: NDArray[Any]) -> list[float]:
     measured = ~scene.gaps(sample) & ~scene.blank(sample)[:, None] & scene.usable_bands
     others = sample[measured & ~np.isin(sample, _LIKELY_FILLS)]
     low, high = float(others.min(initial=0)), float(others.max(initial=0))

@@ -1,29 +1,16 @@
 """What a file may claim before it is refused, and turning a parser's failure into a message."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from capsule_zoo._base.errors import InputError
-from capsule_zoo._base.memory import total_memory
+from capsule_zoo._base.memory import require_memory
 
-MAX_BANDS = 10_000
-MAX_PIXELS = 1_000_000_000
 MAX_CLASSES = 1_000
-MAX_CLASS_ID = 2**31 - 1
-MAX_TEXT_BYTES = 256 << 20
+_SMALL_BYTES = 256 << 20
 # Deflate cannot pass 1032 to 1, so a large array beyond this ratio was never written.
-MAX_COMPRESSION = 2_000
-ALWAYS_PLAUSIBLE_BYTES = 256 << 20
-
-
-def size_text(count: float) -> str:
-    """Return a number of bytes as people write it."""
-    for unit in ("bytes", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:,.0f} TB"
+_MAX_COMPRESSION = 2_000
 
 
 def shape_text(shape: tuple[int, ...]) -> str:
@@ -31,44 +18,31 @@ def shape_text(shape: tuple[int, ...]) -> str:
     return " x ".join(map(str, shape))
 
 
-def require_memory(source: object, count: int) -> None:
-    """Refuse to load ``count`` bytes at once if they would take over half of the memory."""
-    memory = total_memory() if count > ALWAYS_PLAUSIBLE_BYTES else None
-    if memory is not None and count > memory / 2:
+def list_first(items: Iterable[object], count: int = 12) -> str:
+    """Return the start of a list, for a message."""
+    texts = list(map(str, items))
+    return ", ".join(texts[:count] + ["..."] * (len(texts) > count))
+
+
+def require_room(path: Path, size: int) -> None:
+    """Refuse to load ``size`` bytes at once unless memory holds them and one copy."""
+    if size > _SMALL_BYTES:
+        advice = "Crop it, or save it as ENVI or HDF5, which are read a window at a time."
+        require_memory(2 * size, f"{path}, read at once,", advice)
+
+
+def require_plausible(path: Path, size: int) -> None:
+    """Refuse a claim of ``size`` bytes that the file cannot hold, even compressed."""
+    if size > max(_SMALL_BYTES, _MAX_COMPRESSION * path.stat().st_size):
         raise InputError(
-            f"{source}: reading it needs {size_text(count)} at once, over half of this machine's "
-            f"{size_text(memory)}. Crop it, or save it as ENVI or HDF5, which are read "
-            "a window at a time."
-        )
-
-
-def require_plausible(path: Path, count: int) -> None:
-    """Refuse a claim of ``count`` bytes that a file of this size cannot hold, even compressed."""
-    size = path.stat().st_size
-    if count > max(ALWAYS_PLAUSIBLE_BYTES, MAX_COMPRESSION * size):
-        raise InputError(
-            f"{path}: it claims {size_text(count)} of values, but the file has only "
-            f"{size_text(size)}. It is damaged or was never filled; export it again."
-        )
-
-
-def require_scene_shape(source: object, shape: tuple[int, ...]) -> None:
-    """Refuse a cube that is empty or far beyond any sensor's."""
-    rows, cols, bands = shape
-    if not (0 < rows * cols <= MAX_PIXELS and 0 < bands <= MAX_BANDS):
-        raise InputError(
-            f"{source}: a cube of {shape_text(shape)} (rows x cols x bands) is outside the limits "
-            f"of 1 to {MAX_PIXELS:,} pixels and 1 to {MAX_BANDS:,} bands. Crop it, or pass --axes "
-            "if its axes are in another order."
+            f"{path}: it claims {size / 1e9:,.1f} GB of values, but has only "
+            f"{path.stat().st_size:,} bytes. It is damaged or was never filled; export it again."
         )
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Report any failure to read ``path`` as a fault in that file.
-
-    The libraries behind the readers raise nearly every kind of exception on a damaged file.
-    """
+    """Report a failure to read ``path``, for which libraries raise every kind of exception."""
     try:
         yield
     except InputError:

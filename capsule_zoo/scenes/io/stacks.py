@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capsule_zoo._base.errors import InputError
-from capsule_zoo.scenes.georeference import parse_crs
+from capsule_zoo.scenes.georeference import is_same_crs
 from capsule_zoo.scenes.io.arrays import FileArray, Window
 from capsule_zoo.scenes.io.reader import Variable
 from capsule_zoo.scenes.scene import equals_stored
@@ -34,10 +34,7 @@ class BandStack(FileArray):
     def _locate(self, path: Path, band: Variable) -> list[NDArray[np.intp]]:
         """Return the band's row under each row of the grid, and its column under each column."""
         own, fine, lengths = band.transform, self.finest.transform, band.data.shape[-2:]
-        systems = (band.crs, self.finest.crs)
-        fits = len(set(systems)) == 1 or (
-            systems[0] and systems[1] and parse_crs(systems[0], path) == parse_crs(systems[1], path)
-        )
+        fits = is_same_crs(band.crs or "", self.finest.crs or "")
         if fits and own == fine and lengths == self.shape[:2]:
             return [np.arange(length) for length in lengths]
         indices = []

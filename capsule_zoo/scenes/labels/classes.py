@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capsule_zoo._base.errors import InputError, notice
-from capsule_zoo.scenes.io.limits import MAX_CLASS_ID, MAX_CLASSES
+from capsule_zoo.scenes.io.limits import MAX_CLASSES, list_first
 
 Ids = NDArray[np.int32]
 
+_MAX_CLASS_ID = 2**31 - 1
 _TYPE_MAXIMA = (2**8 - 1, 2**15 - 1, 2**16 - 1, 2**31 - 1, 2**32 - 1)
 
 
@@ -41,29 +42,24 @@ def is_background(name: str) -> bool:
     return bool(re.match(rf"{pattern}|ignor|void|fill|(class.?)?0", fold_name(name)))
 
 
-def sort_names(names: Iterable[str]) -> list[str]:
-    """Sort alphabetically, with "plot 2" before "plot 10"."""
-    return sorted(names, key=lambda n: (re.sub(r"\d+", lambda d: d[0].zfill(12), fold_name(n)), n))
-
-
 def number_names(
-    path: Path, names: list[str], known: Mapping[int, str]
-) -> tuple[dict[str, int], dict[int, str]]:
-    """Give each name its ``known`` id, or else the next one. Return the ids and their names."""
-    if not {fold_name(name) for name in known.values()} & {fold_name(name) for name in names}:
+    path: Path, records: Sequence[str], names: Sequence[str], known: Mapping[int, str]
+) -> LabelMap:
+    """Give each of ``names`` in turn its ``known`` id or the next one, and any other record 0."""
+    if not set(map(fold_name, known.values())) & set(map(fold_name, names)):
         known = {}
+    _require_few_classes(path, len(set(map(fold_name, names))))
     spellings = dict(known)
-    ids = {fold_name(name): class_id for class_id, name in known.items()}
+    folded = {fold_name(name): class_id for class_id, name in known.items()}
+    ids = {}
     for name in names:
-        class_id = ids.setdefault(fold_name(name), max(spellings, default=0) + 1)
-        spellings.setdefault(class_id, name)
-        _require_few_classes(path, len(spellings) - len(known))
-    numbered = {name: ids[fold_name(name)] for name in names}
-    used = {class_id: spellings[class_id] for class_id in sorted(set(numbered.values()))}
+        ids[name] = folded.setdefault(fold_name(name), max(spellings, default=0) + 1)
+        spellings.setdefault(ids[name], name)
+    used = {class_id: spellings[class_id] for class_id in sorted(set(ids.values()))}
     if len(spellings) > len(known):
-        shown = ", ".join(f"{class_id} = {name}" for class_id, name in list(used.items())[:40])
-        notice(f"{path}: its classes are numbered {shown}{', ...' * (len(used) > 40)}.")
-    return numbered, used
+        shown = list_first((f"{class_id} = {name}" for class_id, name in used.items()), 40)
+        notice(f"{path}: its classes are numbered {shown}.")
+    return LabelMap(np.array([ids.get(name, 0) for name in records], np.int32), used, True)
 
 
 def check_ids(path: Path, values: NDArray[Any], names: Mapping[int, str]) -> Ids:
@@ -73,10 +69,10 @@ def check_ids(path: Path, values: NDArray[Any], names: Mapping[int, str]) -> Ids
     for value in found:
         if value in backgrounds:
             notice(f"{path}: the value {value:.10g} is taken to mean unlabelled.")
-        elif not value.is_integer() or not 0 <= value <= MAX_CLASS_ID:
+        elif not value.is_integer() or not 0 <= value <= _MAX_CLASS_ID:
             raise InputError(
                 f"{path}: it holds {value:.10g}, but a class id is a whole number from 1 to "
-                f"{MAX_CLASS_ID:,}, with 0 for unlabelled. Correct it (labels are resampled by "
+                f"{_MAX_CLASS_ID:,}, with 0 for unlabelled. Correct it (labels are resampled by "
                 "nearest neighbour), or pick other labels with --labels-key."
             )
     _require_few_classes(path, len(set(found) - {0, *backgrounds}))
@@ -111,7 +107,7 @@ def _require_few_classes(path: Path, count: int) -> None:
         )
 
 
-def settle_claims(path: Path, classes: LabelMap, lowest: Ids, highest: Ids) -> LabelMap:
+def drop_disputed(path: Path, classes: LabelMap, lowest: Ids, highest: Ids) -> LabelMap:
     """Return the map, given the lowest and the highest class that claim each pixel."""
     disputed = np.argwhere(lowest != highest)
     if len(disputed):
@@ -120,9 +116,14 @@ def settle_claims(path: Path, classes: LabelMap, lowest: Ids, highest: Ids) -> L
             f"unlabelled; the first is at row {disputed[0][0]}, column {disputed[0][1]}."
         )
     ids = np.where(lowest == highest, highest, 0)
-    if not ids.any():
+    require_overlap(path, ids.any())
+    return replace(classes, ids=ids)
+
+
+def require_overlap(path: Path, overlaps: object) -> None:
+    """Refuse labels that miss the scene."""
+    if not overlaps:
         raise InputError(
-            f"{path}: it labels no pixel of the scene. Check that the two cover the same "
+            f"{path}: its labels do not overlap the scene. Check that the two cover the same "
             "place; --labels-crs names the labels' coordinate system."
         )
-    return replace(classes, ids=ids)

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from capsule_zoo._base.errors import InputError, choices, notice
+from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo._base.numbers import could_be_thousands, parse_number
+from capsule_zoo.scenes.io.variables import match_key
 from capsule_zoo.scenes.labels.classes import (
     LabelMap,
     check_ids,
     fold_name,
     is_background,
     number_names,
-    sort_names,
 )
 
 _CLASS = (
@@ -28,7 +28,7 @@ _BLANKS = {"", "na", "n/a", "#n/a", "nan", "null", "-", "#div/0!", "#value!", "#
 _BLANKS |= {"unlabelled", "unlabeled", "unclassified"}
 
 
-def plain(name: str) -> str:
+def simplify_title(name: str) -> str:
     """Return a column's name in lower case, without units in brackets, spaces or punctuation."""
     return re.sub(r"\([^()]*\)|\[[^\[\]]*\]|[\W_]", "", name.casefold())
 
@@ -50,10 +50,10 @@ class _Column:
         is_whole = all(number is not None and number.is_integer() for number in numbers.values())
         # 2: called a class. 1: called an id or a name. 0: might be either. -1: a measurement.
         self.rank = -1
-        if re.fullmatch(_CLASS, plain(title)) and (self.is_text or not is_amount):
+        if re.fullmatch(_CLASS, simplify_title(title)) and (self.is_text or not is_amount):
             self.rank = 2
         elif self.is_text or (is_whole and not is_amount):
-            self.rank = int(bool(re.fullmatch(_ID_OR_NAME, plain(title))))
+            self.rank = int(bool(re.fullmatch(_ID_OR_NAME, simplify_title(title))))
 
     def pair_with(self, other: "_Column") -> bool:
         """Say whether the two correspond one to one, blanks aside."""
@@ -74,48 +74,39 @@ def read_classes(
     Only in a table of the whole map is it plain that a class of 0 means unlabelled.
     """
     columns = [_Column(title, cells, decimal) for title, cells in attributes.items()]
-    chosen = _choose_column(path, columns) if key is None else _find_column(path, columns, key)
+    titled = dict(zip(attributes, columns, strict=True))
+    chosen = titled[match_key(path, titled, key, "--labels-key")] if key else _choose(path, columns)
     if not chosen.distinct:
-        raise InputError(
-            f"{path}: '{chosen.title}' holds no class. Pick another with --labels-key."
-        )
-    partner = _find_partner(path, columns, chosen, known)
-    if key is None and partner is None and chosen.is_text:
-        _require_one_name_an_id(path, columns, chosen)
+        raise InputError(f"{path}: '{chosen.title}' is empty. Pick another with --labels-key.")
+    partner = _find_partner(path, columns, chosen, known, is_asked=key is not None)
     numbers, names = (partner, chosen) if chosen.is_text else (chosen, partner)
     if names and any(re.search("[\udc80-\udcff]", name) for name in names.spellings):
         raise InputError(
             f"{path}: '{names.title}' is not UTF-8, and no .cpg file names its encoding. Save the "
             "layer as UTF-8, or put the encoding, such as 1252, in a .cpg file beside it."
         )
-    if numbers and key is None and not is_whole_map and _has_class_zero(numbers, names):
+    has_zero = numbers is not None and _has_class_zero(numbers, names)
+    if numbers and has_zero and key is None and not is_whole_map:
         raise InputError(
             f"{path}: '{numbers.title}' gives a class the id 0, which means unlabelled. Number the "
             f"classes from 1, or pass --labels-key '{numbers.title}' to leave those entries out."
         )
-    if numbers and key is not None and chosen.is_text and _has_class_zero(numbers, names):
-        numbers = None
-    if numbers:
+    if numbers and not (has_zero and key and chosen.is_text):
         classes = _keep_ids(path, numbers, names, decimal)
     else:
-        ids, spelt = number_names(path, sort_names(set(chosen.spellings.values())), known)
-        listed = [ids.get(chosen.spellings.get(cell, ""), 0) for cell in chosen.cells]
-        classes = LabelMap(np.array(listed, np.int32), spelt, ids_from_names=True)
+        records = [chosen.spellings.get(cell, "") for cell in chosen.cells]
+        classes = number_names(path, records, sorted(set(records) - {""}, key=_sort_key), known)
     if blank := int((classes.ids == 0).sum()):
         notice(f"{path}: {blank} of its entries are unlabelled: '{chosen.title}' is blank or 0.")
     return classes
 
 
-def _find_column(path: Path, columns: list[_Column], key: str) -> _Column:
-    found = [column for column in columns if column.title == key]
-    found = found or [column for column in columns if plain(column.title) == plain(key)]
-    if len(found) != 1:
-        titles = [column.title for column in columns]
-        raise InputError(f"{path}: it has no '{key}' (--labels-key). {choices(key, titles)}")
-    return found[0]
+def _sort_key(name: str) -> tuple[str, str]:
+    """Sort alphabetically, with "plot 2" before "plot 10"."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), fold_name(name)), name
 
 
-def _choose_column(path: Path, columns: list[_Column]) -> _Column:
+def _choose(path: Path, columns: list[_Column]) -> _Column:
     """Return the class column. Every column that could be it must tell the same story."""
     if not columns:
         raise InputError(f"{path}: it has places but no classes. Add a column called 'class'.")
@@ -139,11 +130,11 @@ def _is_serial(column: _Column) -> bool:
         return False
     if column.is_text:
         return len({re.sub(r"\d+", "", name) for name in column.spellings}) < len(column.distinct)
-    return bool(re.fullmatch(_SERIAL, plain(column.title))) or 0 in column.distinct
+    return bool(re.fullmatch(_SERIAL, simplify_title(column.title))) or 0 in column.distinct
 
 
 def _find_partner(
-    path: Path, columns: list[_Column], chosen: _Column, known: Mapping[int, str]
+    path: Path, columns: list[_Column], chosen: _Column, known: Mapping[int, str], is_asked: bool
 ) -> _Column | None:
     """Return the ids of a column of names, or the names of a column of ids."""
     others = [c for c in columns if c.is_text != chosen.is_text and c.rank >= 0]
@@ -153,21 +144,18 @@ def _find_partner(
         is_known = chosen.distinct <= {fold_name(name) for name in known.values()}
         others = [c for c in others if c.rank > is_known or (c.is_text and chosen.rank < 2)]
     if not others:
+        # Ids that would be the classes' own but for a second name, such as a misspelling.
+        for ids in (c for c in columns if c.rank == 1 and not c.is_text and len(c.distinct) > 1):
+            pairs = set(zip(ids.values, chosen.values, strict=True))
+            is_split = len(pairs) == len(chosen.distinct) > len(ids.distinct)
+            if is_split and chosen.is_text and not is_asked:
+                raise _ambiguous(path, [ids, chosen])
         return None
     best = max(others, key=lambda column: (column.rank, len(column.distinct)))
     rivals = [c for c in others if c.rank == best.rank and c.values != best.values]
     if chosen.is_text and rivals:
         raise _ambiguous(path, [best, *rivals])
     return best
-
-
-def _require_one_name_an_id(path: Path, columns: list[_Column], names: _Column) -> None:
-    """Refuse ids that would be the classes' own but for a second name, such as a misspelling."""
-    for column in columns:
-        if column.rank == 1 and not column.is_text and len(column.distinct) > 1:
-            pairs = set(zip(column.values, names.values, strict=True))
-            if len(pairs) == len(names.distinct) > len(column.distinct):
-                raise _ambiguous(path, [column, names])
 
 
 def _ambiguous(path: Path, columns: list[_Column]) -> InputError:

@@ -10,38 +10,39 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capsule_zoo._base.errors import InputError
-from capsule_zoo.scenes.io.arrays import rearranged, whole
-from capsule_zoo.scenes.io.axes import USUAL, axis_order, has_columns_first
-from capsule_zoo.scenes.io.limits import MAX_CLASSES, require_memory, require_plausible, shape_text
+from capsule_zoo.scenes.io.arrays import rearrange
+from capsule_zoo.scenes.io.axes import USUAL, has_columns_first, parse_axes
+from capsule_zoo.scenes.io.limits import MAX_CLASSES, require_plausible, require_room, shape_text
 from capsule_zoo.scenes.io.reader import Variable
 from capsule_zoo.scenes.labels.classes import LabelMap, check_ids, is_background, number_names
 from capsule_zoo.scenes.scene import Array, equals_stored
 
-MAX_COLOURS = 100
-_WHITE = 0xFFFFFF
+_MAX_COLOURS, _WHITE = 100, 0xFFFFFF
 
 
-def label_plane(variable: Variable) -> Array | None:
+def find_plane(variable: Variable) -> Array | None:
     """Return the variable as (rows, cols), or as (rows, cols, colour), if it can be labels."""
     data, shape = variable.data, variable.data.shape
     if len(shape) == 2:
-        return rearranged(data, (1, 0)) if has_columns_first(variable) else data
-    order = axis_order(variable.axes or "")
+        return rearrange(data, (1, 0)) if has_columns_first(variable) else data
+    order = parse_axes(variable.axes)
     for depth in (1, 3, 4) if data.dtype == np.uint8 else (1,):
         for axis in [order.index("bands")] if order else (2, 0, 1):
             if shape[axis] == depth:
                 grid = [order.index(n) for n in USUAL[:2]] if order else sorted({0, 1, 2} - {axis})
-                return rearranged(data, [*grid, axis][: 2 + (depth > 1)])
+                return rearrange(data, [*grid, axis][: 2 + (depth > 1)])
     return None
 
 
-def looks_like_classes(variable: Variable, plane: Array) -> bool:
-    """Say whether a plane holds a few whole numbers, and not a measurement or a picture."""
-    if len(plane.shape) != 2:
+def looks_like_classes(variable: Variable, unless_mask: bool = False) -> bool:
+    """Say whether an array holds a few whole numbers, and not a measurement or a picture."""
+    plane = find_plane(variable)
+    if plane is None or len(plane.shape) != 2:
         return False
-    values = np.unique(whole(plane))
+    values = np.unique(plane[...])
     values = values[~_is_nodata(values, variable)]
-    return len(values) <= MAX_CLASSES and bool((values == np.round(values)).all())
+    is_mask = unless_mask and values.max(initial=0) == 1
+    return len(values) <= MAX_CLASSES and not is_mask and not (values % 1).any()
 
 
 def _is_nodata(values: NDArray[Any], variable: Variable) -> NDArray[np.bool_]:
@@ -49,21 +50,21 @@ def _is_nodata(values: NDArray[Any], variable: Variable) -> NDArray[np.bool_]:
     return missing if variable.nodata is None else missing | equals_stored(values, variable.nodata)
 
 
-def raster_labels(
+def read_raster(
     path: Path,
     variable: Variable,
     known: Mapping[int, str],
     window: tuple[slice, slice] = (slice(None), slice(None)),
 ) -> LabelMap:
     """Read a window of a variable as class ids. No-data and backgrounds become 0."""
-    plane = label_plane(variable)
+    plane = find_plane(variable)
     if plane is None:
         raise InputError(
             f"{path}: an array of {shape_text(variable.data.shape)} is not a label map, which has "
             "one value or one colour for each pixel. If it is the cube, pass it to --data."
         )
     rows, cols = range(plane.shape[0])[window[0]], range(plane.shape[1])[window[1]]
-    require_memory(path, len(rows) * len(cols) * 16)
+    require_room(path, len(rows) * len(cols) * 16)
     values = np.asarray(plane[window])
     if values.ndim == 3:
         colours = values[..., :3] * values[..., 3:].all(axis=2, keepdims=True)
@@ -89,9 +90,9 @@ def _number_colours(path: Path, picture: NDArray[Any], known: Mapping[int, str])
     """Each colour is a class, named by its hex code. Black is unlabelled."""
     packed = picture.astype(np.int32) @ np.array([1 << 16, 1 << 8, 1], np.int32)
     colours = np.unique(packed)
-    if len(colours) > MAX_COLOURS:
+    if len(colours) > _MAX_COLOURS:
         raise InputError(
-            f"{path}: it has {len(colours):,} colours, over the limit of {MAX_COLOURS}, so it was "
+            f"{path}: it has {len(colours):,} colours, over the limit of {_MAX_COLOURS}, so it was "
             "probably smoothed, resized or saved as JPEG. Export it with one flat colour a class."
         )
     if colours[0] != 0 and colours[-1] == _WHITE:
@@ -100,27 +101,20 @@ def _number_colours(path: Path, picture: NDArray[Any], known: Mapping[int, str])
             "a background black or transparent, or give the class another colour."
         )
     codes = [f"#{colour:06x}" for colour in colours]
-    numbered, names = number_names(path, [code for code in codes if code != "#000000"], known)
-    ids = np.array([numbered.get(code, 0) for code in codes], np.int32)
-    return LabelMap(ids[np.searchsorted(colours, packed)], names, ids_from_names=True)
+    found = number_names(path, codes, [code for code in codes if code != "#000000"], known)
+    return LabelMap(found.ids[np.searchsorted(colours, packed)], found.names, ids_from_names=True)
 
 
 def read_picture(path: Path) -> Variable:
     """Read a PNG, BMP or GIF. Palette indices and grey levels are ids, and stay as they are."""
-    from PIL import Image, UnidentifiedImageError
+    from PIL import Image
 
     # From a file, Pillow would allocate whatever length a damaged chunk claims.
-    require_memory(path, path.stat().st_size)
+    require_room(path, path.stat().st_size)
     content = io.BytesIO(path.read_bytes())
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-        try:
-            image = Image.open(content, formats=("PNG", "BMP", "GIF"))
-        except UnidentifiedImageError:
-            raise ValueError("its header is not that of a picture") from None
-    with image:
+    with warnings.catch_warnings(action="ignore"), Image.open(content) as image:
         require_plausible(path, image.width * image.height)
-        require_memory(path, image.width * image.height * 16)
+        require_room(path, image.width * image.height * 16)
         values = np.asarray(image)
     if values.shape[2:] == (2,):
         values = values[..., 0] * (values[..., 1] > 0)

@@ -11,7 +11,7 @@ from capsule_zoo._base.files import StrPath, atomic_path, user_path
 from capsule_zoo.scenes.io.limits import reading, shape_text
 from capsule_zoo.scenes.io.read_options import ReadOptions
 from capsule_zoo.scenes.labels.classes import LabelMap
-from capsule_zoo.scenes.labels.finding import LabelSource, read_split_maps
+from capsule_zoo.scenes.labels.finding import open_labels, read_split_maps
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.splits.stratified import Mask
 
@@ -99,9 +99,7 @@ def _stored_masks(path: Path) -> Split | None:
 
 
 def _label_map(path: Path, scene: Scene, options: ReadOptions) -> LabelMap:
-    found = LabelSource(path).read(scene, options)
-    assert found is not None, "only a cube's own file may have no labels"
-    return found
+    return open_labels(path).read(scene, options)
 
 
 def _from_maps(source: str, train: LabelMap, test: LabelMap, scene: Scene) -> tuple[Split, Scene]:

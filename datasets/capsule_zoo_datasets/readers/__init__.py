@@ -1,1 +1,1 @@
-"""The built-in file readers."""
+"""One module for each file format, named in the entry points of ``capsule_zoo.reader``."""

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capsule_zoo._base.errors import InputError, notice
-from capsule_zoo.scenes import FileArray, Reader, Variable, require_memory
+from capsule_zoo.scenes import FileArray, Reader, Variable
 from capsule_zoo.scenes.bands import parse_wavelengths
+from capsule_zoo.scenes.io.limits import require_room
 from capsule_zoo.scenes.io.stacks import stack_bands
-from capsule_zoo_datasets.readers.entries import numbers
-from capsule_zoo_datasets.readers.envi_header import Header, find_header_beside
-from capsule_zoo_datasets.readers.gdal_files import SERVICE, open_raster, parse_xml, require_local
+from capsule_zoo_datasets.readers.shared import gdal_files
+from capsule_zoo_datasets.readers.shared.envi_header import Header, find_header_beside
+from capsule_zoo_datasets.readers.shared.gdal_files import open_raster
 
 # GDAL would take a table of points for a grid. Pictures and ENVI files are read elsewhere.
 _NOT_RASTERS = (".csv", ".tsv", ".json", ".geojson", ".shp", ".zip")
@@ -31,7 +33,7 @@ class GDALReader(Reader):
     priority = -4
 
     def recognises(self, path: Path, head: bytes) -> bool:
-        if b"<VRTDataset" in head or SERVICE.search(head):
+        if b"<VRTDataset" in head or gdal_files.SERVICE.search(head):
             return True
         if path.suffix.lower() not in _NOT_RASTERS:
             with suppress(OSError), open_raster(path.absolute()) as image:
@@ -39,7 +41,7 @@ class GDALReader(Reader):
         return False
 
     def read(self, path: Path) -> dict[str, Variable]:
-        require_local(path, set())
+        gdal_files.require_local(path, set())
         with open_raster(path.absolute()) as image:
             if image.count:
                 return {"image": describe_image(path, image)}
@@ -59,7 +61,7 @@ class GDALArray(FileArray):
         self.name, self.bands, self.driver = image.name, list(bands), image.driver
         height, width = image.block_shapes[0]
         depth = image.count if image.profile.get("interleave") == "pixel" else 1
-        require_memory(path, height * width * depth * self.dtype.itemsize)
+        require_room(path, height * width * depth * self.dtype.itemsize)
         self.has_mask = {flag.name for flag in image.mask_flag_enums[0]} == {"per_dataset"}
         self.nodata = image.nodatavals[bands[0] - 1]
         if self.has_mask and self.nodata is None:
@@ -83,15 +85,12 @@ def describe_image(path: Path, image: Any) -> Variable:
     """Return an open raster's bands, left on disk, with all that it says about them."""
     if "complex" in image.dtypes[0]:
         raise InputError(f"{path}: its values are complex. Export their magnitude.")
-    values: FileArray
-    values = whole = GDALArray(path, image, image.indexes)
-    axes, nodata = "bands,rows,cols", whole.nodata
+    whole = GDALArray(path, image, image.indexes)
+    cube = Variable(whole, "bands,rows,cols", nodata=whole.nodata)
     is_stack = image.driver == "VRT" and len(image.files) > image.count > 1
     if is_stack or len(set(zip(image.dtypes, map(str, image.nodatavals), strict=True))) > 1:
         arrays = [GDALArray(path, image, [band]) for band in image.indexes]
-        stack = stack_bands(path, [Variable(array, axes, nodata=array.nodata) for array in arrays])
-        assert isinstance(stack.data, FileArray)
-        values, axes, nodata = stack.data, "rows,cols,bands", stack.nodata
+        cube = stack_bands(path, [Variable(array, nodata=array.nodata) for array in arrays])
     tags = [_lower(image.tags(band) | image.tags(band, ns="IMAGERY")) for band in image.indexes]
     wavelengths = _find_wavelengths(image, tags)
     good = np.array([band.get("bbl", "1").strip() not in ("0", "0.0") for band in tags])
@@ -99,20 +98,18 @@ def describe_image(path: Path, image: Any) -> Variable:
         header = Header(header_path)
         if header.word("bands") == str(image.count):
             wavelengths = header.find_wavelengths() if wavelengths is None else wavelengths
-            good &= header.per_band("bbl", 1.0) != 0
+            good &= header.per_band("bbl") != 0 if "bbl" in header.values else True
     if has_alpha := _has_alpha(image):
         notice(f"{path}: band {image.count} is an alpha band: the pixels it hides have no data.")
         good[-1] = False
     scales, offsets = np.array(image.scales), np.array(image.offsets)
-    return Variable(
-        values,
-        axes,
+    return replace(
+        cube,
         wavelengths=wavelengths,
         good_bands=None if good.all() else good,
         has_alpha=has_alpha,
         scale=float(scales[0]) if np.ptp(scales) == 0 else scales,
         offset=float(offsets[0]) if np.ptp(offsets) == 0 else offsets,
-        nodata=nodata,
         class_names=_find_class_names(path, image),
         **find_grid(path, image),
     )
@@ -155,7 +152,7 @@ def _find_class_names(path: Path, image: Any) -> dict[int, str]:
     names = {}
     described = path if image.driver == "VRT" else Path(f"{path}.aux.xml")
     if image.count == 1 and described.is_file() and described.stat().st_size:
-        categories = parse_xml(described).iterfind("*/CategoryNames/Category")
+        categories = gdal_files.parse_xml(described).iterfind("*/CategoryNames/Category")
         names = {value: (category.text or "").strip() for value, category in enumerate(categories)}
     for key, name in _lower(image.tags() | image.tags(1)).items():
         if match := re.fullmatch(r"class_(\d{1,9})", key):
@@ -169,14 +166,14 @@ def _find_wavelengths(image: Any, tags: list[dict[str, str]]) -> NDArray[np.floa
     """Try each place where programs put them."""
     general = _lower(image.tags())
     units = tags[0].get("wavelength_units") or general.get("wavelength_units", "")
-    listed = numbers(general.get("wavelength") or general.get("wavelengths"))
+    listed = general.get("wavelength") or general.get("wavelengths", "")
     described = []
     with suppress(UnicodeDecodeError):  # rasterio reads them only as UTF-8.
         described = [text or "" for text in image.descriptions]
     for texts, unit in (
         ([band.get("wavelength", "") for band in tags], units),
         ([band.get("central_wavelength_um", "") for band in tags], "um"),
-        ([] if listed is None else [str(value) for value in listed], units),
+        (re.findall(r"[^\s,;{}\[\]()]+", listed), units),
         (described, units),
     ):
         if len(texts) == image.count and (found := parse_wavelengths(texts, unit)) is not None:

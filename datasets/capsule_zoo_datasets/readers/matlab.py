@@ -3,23 +3,24 @@
 import math
 import struct
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
-from capsule_zoo.scenes import Reader, Variable, rearranged, require_memory
-from capsule_zoo_datasets.readers import hdf5_files
-from capsule_zoo_datasets.readers.entries import MAX_METADATA_VALUES, Entries, Entry, text
-from capsule_zoo_datasets.readers.named_arrays import variables_of
+from capsule_zoo.scenes import Reader, Variable
+from capsule_zoo.scenes.io.arrays import rearrange
+from capsule_zoo.scenes.io.limits import require_room
+from capsule_zoo_datasets.readers.hdf5 import HDF5Array, is_elsewhere, list_nodes, open_file
+from capsule_zoo_datasets.readers.shared.entries import MAX_METADATA_VALUES, Entries, Entry
+from capsule_zoo_datasets.readers.shared.named_arrays import list_rasters
 
-_V5, _V73 = (b"\x00\x01IM", b"\x01\x00MI"), (b"\x00\x02IM", b"\x02\x00MI")
 _VALUE_TYPES, _MATRIX, _COMPRESSED = {1, 2, 3, 4, 5, 6, 7, 9, 12, 13, 16, 17, 18}, 14, 15
 _CHAR, _SPARSE, _LAST_NUMERIC, _COMPLEX = 4, 5, 15, 0x800
 # Longer cell and struct arrays hold records, not cubes or class names.
 _MAX_ITEMS = 1_001
-_MAX_SPARSE_BYTES = 256 << 20
 
 
 class MatlabReader(Reader):
@@ -28,27 +29,46 @@ class MatlabReader(Reader):
     priority = -1
 
     def recognises(self, path: Path, head: bytes) -> bool:
-        is_hdf5 = head.startswith(b"MATLAB") and head.startswith(hdf5_files.SIGNATURE, 512)
-        return is_hdf5 or head[124:128] in _V5 + _V73
+        # Repacking a v7.3 file drops its header, but leaves its axes reversed.
+        with suppress(OSError), open_file(path) as file:
+            own = (key for key in file if isinstance(file.get(key, getlink=True), h5py.HardLink))
+            return any("MATLAB_class" in file[key].attrs for key in own)
+        return head[124:128] in (b"\x00\x01IM", b"\x01\x00MI")
 
     def read(self, path: Path) -> dict[str, Variable]:
-        read = read_v73 if h5py.is_hdf5(path) else _read_v5
-        return variables_of(path, read(path), column_major=True)
+        entries: Entries = {}
+        for name, value in (_load_v73 if h5py.is_hdf5(path) else _load_v5)(path).items():
+            entries |= {} if name.startswith("__") else _list_value(name, value)
+        return list_rasters(path, entries, column_major=True)
 
 
-def _read_v5(path: Path) -> Entries:
+def _list_value(name: str, value: Any) -> Entries:
+    """List an array, or what a struct or a cell holds, as ``name/field``."""
+    if hasattr(value, "tocsc"):  # Some label maps are saved as sparse matrices.
+        value.tocsc().check_format(full_check=True)
+        return {name: Entry(value.toarray())} if math.prod(value.shape) <= 1 << 25 else {}
+    if not hasattr(value, "dtype") or not value.dtype.hasobject:
+        return {name: Entry(value)} if hasattr(value, "dtype") else {}
+    items = list(enumerate(np.asarray(value).ravel("F"), 1)) if value.size <= _MAX_ITEMS else []
+    entries: Entries = {}
+    for number, item in items:
+        prefix = name if value.size == 1 and value.dtype.names else f"{name}/{number}"
+        for field in value.dtype.names or [""]:
+            entries |= _list_value(f"{prefix}/{field}".rstrip("/"), item[field] if field else item)
+    filled = [entry.data.dtype.kind for entry in entries.values() if all(entry.data.shape)]
+    if set(filled) == {"U"} and not value.dtype.names:  # A cell of strings is one list of them.
+        return {name: Entry(np.array([entries.get(f"{name}/{n}", Entry()).text() for n, _ in items]))}
+    return entries
+
+
+def _load_v5(path: Path) -> dict[str, Any]:
     from scipy.io import loadmat
 
-    require_memory(path, path.stat().st_size)
+    require_room(path, path.stat().st_size)
     with path.open("rb") as file:
         order = "<" if file.read(128).endswith(b"IM") else ">"
         _check_tags(path, memoryview(file.read()), order)
-        variables = loadmat(file)
-    entries: Entries = {}
-    for name, value in variables.items():
-        if not name.startswith("__"):
-            entries |= _list_value(name, value)
-    return entries
+        return dict(loadmat(file))
 
 
 def _check_tags(path: Path, content: memoryview, order: str) -> list[memoryview]:
@@ -64,7 +84,7 @@ def _check_tags(path: Path, content: memoryview, order: str) -> list[memoryview]
             raise ValueError(f"a value is cut short or has the unknown type {kind}")
         if kind == _COMPRESSED:
             claimed = 8 + struct.unpack(f"{order}II", zlib.decompressobj().decompress(body, 8))[1]
-            require_memory(path, claimed)
+            require_room(path, claimed)
             _check_tags(path, memoryview(zlib.decompressobj().decompress(body, claimed)), order)
         elif kind != _MATRIX:
             values.append(body)
@@ -78,71 +98,29 @@ def _check_tags(path: Path, content: memoryview, order: str) -> list[memoryview]
     return values
 
 
-def _list_value(name: str, value: Any) -> Entries:
-    """List an array, or what a struct or a cell holds, as ``name/field``."""
-    if hasattr(value, "tocsc"):
-        return {name: _densify(value.tocsc())}
-    if not isinstance(value, np.ndarray) or not value.dtype.hasobject:
-        return {name: Entry(np.asarray(value))}
-    items = list(enumerate(value.ravel("F"), 1)) if value.size <= _MAX_ITEMS else []
-    if value.dtype.names is None:
-        return _join_cell(name, [_list_value(f"{name}/{n}", item) for n, item in items])
-    entries: Entries = {}
-    for number, record in items:
-        prefix = name if value.size == 1 else f"{name}/{number}"
-        for field in value.dtype.names:
-            entries |= _list_value(f"{prefix}/{field}", record[field])
-    return entries
+def _load_v73(path: Path) -> dict[str, Any]:
+    """Return the variables as SciPy does those of v5, with numbers left on disk."""
+    with open_file(path) as file:
+        return {name: _load_node(path, node) for name, node in list_nodes(path, file).items()}
 
 
-def read_v73(path: Path) -> Entries:
-    """List the variables, and what their structs and cells hold, as ``name/field``."""
-    entries: Entries = {}
-    with hdf5_files.open_file(path) as file:
-        nodes = dict(hdf5_files.walk(path, file))
-        for name, node in nodes.items():
-            if "MATLAB_sparse" in node.attrs and f"{name}/data" in nodes:
-                from scipy.sparse import csc_array
+def _load_node(path: Path, node: Any) -> Any:
+    if "MATLAB_sparse" in node.attrs and "data" in node:
+        from scipy.sparse import csc_array
 
-                values, rows, starts = (nodes[f"{name}/{n}"][()] for n in ("data", "ir", "jc"))
-                shape = int(np.ravel(node.attrs["MATLAB_sparse"])[0]), len(starts) - 1
-                entries[name] = _densify(csc_array((values, rows, starts), shape))
-            elif isinstance(node, h5py.Dataset) and h5py.check_ref_dtype(node.dtype):
-                references = node[()].ravel() if node.size <= _MAX_ITEMS else []
-                cells = enumerate(filter(None, references), 1)
-                items = [_list_node(path, f"{name}/{n}", file[cell]) for n, cell in cells]
-                entries |= _join_cell(name, items)
-            else:
-                entries |= _list_node(path, name, node)
-    return entries
-
-
-def _list_node(path: Path, name: str, node: Any) -> Entries:
-    """The class is needed as well as the type, since text is stored as 16-bit numbers."""
-    is_array = isinstance(node, h5py.Dataset) and node.dtype.kind in "biuf"
-    if not is_array or hdf5_files.is_elsewhere(node) or "MATLAB_empty" in node.attrs:
-        return {}
-    kind = text(node.attrs.get("MATLAB_class")) or "double"
+        values, rows, starts = (node[key][()] for key in ("data", "ir", "jc"))
+        shape = int(np.ravel(node.attrs["MATLAB_sparse"])[0]), len(starts) - 1
+        return csc_array((values, rows, starts), shape)
+    if not isinstance(node, h5py.Dataset) or is_elsewhere(node) or "MATLAB_empty" in node.attrs:
+        return None
+    if h5py.check_ref_dtype(node.dtype) and node.size <= _MAX_ITEMS:
+        cells = (_load_node(path, node.file[cell]) for cell in node[()].ravel() if cell)
+        return np.fromiter(cells, object)
+    # The class is needed as well as the type, since text is stored as 16-bit numbers.
+    kind = Entry(np.ravel(node.attrs.get("MATLAB_class", "double"))).text()
     if kind == "char" and node.ndim == 2 and node.size <= MAX_METADATA_VALUES:
-        lines = [line.tobytes().decode("utf-16-le", "replace") for line in node[()].T.astype("<u2")]
-        return {name: Entry(np.array(lines))}
-    if not kind.startswith(("double", "single", "logical", "int", "uint")):
-        return {}
-    return {name: Entry(rearranged(hdf5_files.HDF5Array(path, node), range(node.ndim)[::-1]))}
-
-
-def _join_cell(name: str, items: list[Entries]) -> Entries:
-    """Return what the items of a cell hold; a cell of strings becomes one list of them."""
-    held = {key: entry for item in items for key, entry in item.items() if entry.lengths != (0, 0)}
-    if held and all(e.data is not None and e.data.dtype.kind == "U" for e in held.values()):
-        strings = [text([entry.data for entry in item.values()][:1]) for item in items]
-        return {name: Entry(np.array(strings))}
-    return held
-
-
-def _densify(matrix: Any) -> Entry:
-    """Some label maps are saved as sparse matrices."""
-    if math.prod(matrix.shape) * matrix.dtype.itemsize > _MAX_SPARSE_BYTES:
-        return Entry()
-    matrix.check_format(full_check=True)
-    return Entry(matrix.toarray())
+        lines = node[()].T.astype("<u2")
+        return np.array([line.tobytes().decode("utf-16-le", "replace") for line in lines])
+    if node.dtype.kind in "biuf" and kind.startswith(("double", "single", "logical", "int", "uint")):
+        return rearrange(HDF5Array(path, node), range(node.ndim)[::-1])
+    return None

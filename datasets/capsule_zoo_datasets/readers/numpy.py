@@ -4,10 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
-from capsule_zoo._base.errors import InputError, notice
-from capsule_zoo.scenes import RawArray, Reader, Variable, rearranged, require_memory
-from capsule_zoo_datasets.readers.entries import Entry
-from capsule_zoo_datasets.readers.named_arrays import variables_of
+from capsule_zoo._base.errors import InputError
+from capsule_zoo.scenes import Reader, Variable
+from capsule_zoo.scenes.io.arrays import RawArray, read_npz, rearrange
+from capsule_zoo_datasets.readers.shared.entries import Entry
+from capsule_zoo_datasets.readers.shared.named_arrays import list_rasters
 
 
 class NumPyReader(Reader):
@@ -21,27 +22,14 @@ class NumPyReader(Reader):
 
     def read(self, path: Path) -> dict[str, Variable]:
         try:
-            loaded = np.load(path, mmap_mode="r", allow_pickle=False)
+            mapped = np.load(path, mmap_mode="r", allow_pickle=False)
         except ValueError as error:
             if "Python objects" not in str(error):
                 raise
-            raise InputError(
-                f"{path}: it holds pickled Python objects, which are never loaded. Save a plain "
-                "array of numbers with numpy.save, or several with numpy.savez."
-            ) from error
-        if isinstance(loaded, np.memmap):
-            step = 1 if loaded.flags.c_contiguous else -1
-            stored = RawArray(path, loaded.shape[::step], loaded.dtype, loaded.offset)
-            data = rearranged(stored, range(loaded.ndim)[::step])
-            return variables_of(path, {"array": Entry(data)})
-        entries = {}
-        with loaded:
-            require_memory(path, sum(member.file_size for member in loaded.zip.infolist()))
-            for name in loaded.files:
-                try:
-                    entries[name] = Entry(np.asarray(loaded[name]))
-                except ValueError as error:
-                    if "allow_pickle" not in str(error):
-                        raise
-                    notice(f"{path}: '{name}' holds pickled Python objects, and is skipped.")
-        return variables_of(path, entries)
+            raise InputError(f"{path}: it holds pickled objects. Save a plain array.") from error
+        if not isinstance(mapped, np.memmap):
+            mapped.close()
+            return list_rasters(path, {name: Entry(a) for name, a in read_npz(path).items()})
+        step = 1 if mapped.flags.c_contiguous else -1
+        stored = RawArray(path, mapped.shape[::step], mapped.dtype, mapped.offset)
+        return list_rasters(path, {"array": Entry(rearrange(stored, range(mapped.ndim)[::step]))})

@@ -22,15 +22,17 @@ _SUBDATASET = re.compile(r'(?:NETCDF|HDF5):"?([^"]+?)"?:[\w/ ]+', re.I)
 _SOURCE_KEYS = re.compile(r"source(filename|dataset)|overview_file|[xy]_dataset|dempath", re.I)
 # GDAL's own cache would grow to a twentieth of the machine's memory.
 _SETTINGS = {"GDAL_CACHEMAX": 64 << 20, "CPL_VSIL_CURL_ALLOWED_FILENAME": "none"}
+# Seeking side files for each page of a TIFF would be slow.
+_PAGE_SETTINGS = {"GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR"}
 
 
 @contextmanager
-def open_raster(name: Path | str, **settings: str) -> Iterator[Any]:
+def open_raster(name: Path | str) -> Iterator[Any]:
     """Open a file or a subdataset with the drivers that read local files."""
     import rasterio
 
-    with warnings.catch_warnings(), rasterio.Env(**_SETTINGS, **settings) as env:
-        warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
+    settings = _SETTINGS | (_PAGE_SETTINGS if str(name).startswith("GTIFF_DIR:") else {})
+    with warnings.catch_warnings(action="ignore"), rasterio.Env(**settings) as env:
         drivers = [driver for driver in env.drivers() if not _INDIRECT.fullmatch(driver)]
         with rasterio.io.DatasetReader(name, driver=drivers) as image:
             yield image
