@@ -163,7 +163,9 @@ def _attach_labels(
     order: Order,
     known: Mapping[int, str] | None,
 ) -> Scene:
-    found = source.read(replace(scene, class_names=dict(known or scene.class_names)), options, order)
+    found = source.read(
+        replace(scene, class_names=dict(known or scene.class_names)), options, order
+    )
     names = found.names or scene.class_names
     if scene.labels is not None and not found.names:
         agrees = (scene.labels == found.ids)[(scene.labels > 0) & (found.ids > 0)]

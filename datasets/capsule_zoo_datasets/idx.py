@@ -36,7 +36,10 @@ def read_array(path: Path) -> NDArray[Any]:
         if content[:2] == b"\0\0" and content[2] in _IDX_TYPES:
             dtype, header = _IDX_TYPES[content[2]], f">4x{content[3]}I"
         elif content[1:4] == _NORB_MAGIC and content[0] in _NORB_TYPES:
-            dtype, header = _NORB_TYPES[content[0]], f"<8x{content[4]}I{4 * max(0, 3 - content[4])}x"
+            dtype, header = (
+                _NORB_TYPES[content[0]],
+                f"<8x{content[4]}I{4 * max(0, 3 - content[4])}x",
+            )
         else:
             raise explain_damage(path, "it does not begin as an IDX or a smallNORB file does")
         values = np.frombuffer(content, dtype, offset=struct.calcsize(header))

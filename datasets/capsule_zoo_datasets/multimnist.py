@@ -60,9 +60,7 @@ class _Pairing:
         luck = torch.randint(1 << 40, indices.shape, generator=generator, device=indices.device)
         rank = luck % (len(self.labels) - size)
         pairs = torch.stack([indices, self.by_class[rank + size * (rank >= start)]], dim=1)
-        apart = place_randomly(self.digits[pairs.flatten()], _SIDE, generator).unflatten(
-            0, (-1, 2)
-        )
+        apart = place_randomly(self.digits[pairs.flatten()], _SIDE, generator).unflatten(0, (-1, 2))
         first, second = apart.unbind(dim=1)
         return first + second.minimum(255 - first), self.labels[pairs], apart
 

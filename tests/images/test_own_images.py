@@ -92,7 +92,7 @@ def test_an_archives_own_test_set_is_kept(tmp_path, keys):
         ({"images": IMAGES}, "no labels"),
         ({"images": IMAGES, "labels": LABELS[:5]}, "one label per image"),
         ({"images": IMAGES, "labels": LABELS + 0.5}, "whole numbers or text"),
-        ({"images": IMAGES, "labels": LABELS.astype(object)}, "cannot be read"),
+        ({"images": IMAGES, "labels": LABELS.astype(object)}, "no labels"),
         ({"images": IMAGES, "labels": np.eye(3)[LABELS] * (LABELS > 0)[:, None]}, "same number"),
         ({"x_train": IMAGES, "y_train": LABELS, "x_test": IMAGES[:, 1:]}, "one size"),
         ({"pictures": IMAGES}, "no images among"),
@@ -106,7 +106,7 @@ def test_an_archive_that_cannot_be_trained_on_is_refused(tmp_path, arrays, messa
 def test_a_truncated_archive_is_refused(tmp_path):
     path = archive(tmp_path, images=IMAGES, labels=LABELS)
     path.write_bytes(path.read_bytes()[:-40])
-    with pytest.raises(cz.InputError, match="not a whole"):
+    with pytest.raises(cz.InputError, match="truncated"):
         open_images(path)
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from capsule_zoo._base.errors import InputError, notice
+from capsule_zoo._base.numbers import decimal_mark, parse_number
 from capsule_zoo.scenes.georeference import Points
 from capsule_zoo.scenes.io.limits import list_first, shape_text
-from capsule_zoo._base.numbers import decimal_mark, parse_number
 from capsule_zoo.scenes.labels.columns import simplify_title
 
 _PIXEL = r"(pixel|px|image|img)?({})(index|idx|no|number)?|(pixel|px|file|image){a}|{a}pixel|{i}"

@@ -23,7 +23,9 @@ from capsule_zoo.scenes.labels.columns import read_classes
 from capsule_zoo.scenes.scene import Scene
 
 _MARKUP = re.compile(rb"(\xef\xbb\xbf)?\s*[{<\x1e]")
-_POINTER = rb'(?i)OGR(VRT|WFS)Data|WFS_Capabilities|gdal_streamed_alg|"crs"\s*:\s*\{[^}]*"(href|url)"'
+_POINTER = (
+    rb'(?i)OGR(VRT|WFS)Data|WFS_Capabilities|gdal_streamed_alg|"crs"\s*:\s*\{[^}]*"(href|url)"'
+)
 # No schema is fetched, and any other request fails before it leaves the machine.
 _OFFLINE = {
     "GML_DOWNLOAD_SCHEMA": "NO",

@@ -52,7 +52,9 @@ class ENVIReader(Reader):
             raise header.fault(f"'reflectance scale factor' is {divisor}, not a positive number")
         gain = header.per_band("data gain values") if "data gain values" in values else 1.0
         offset = header.per_band("data offset values") if "data offset values" in values else 0.0
-        place = {key: values[key] for key in ("map info", "coordinate system string") if key in values}
+        place = {
+            key: values[key] for key in ("map info", "coordinate system string") if key in values
+        }
         transform, crs = None, None
         if "map info" in place:
             transform, crs = envi_header.parse_map_info(header.path, place["map info"])
@@ -75,7 +77,9 @@ class ENVIReader(Reader):
 def _find_binary(header: Path) -> Path:
     stem, beside = header.stem.lower(), envi_header.list_beside(header)
     found = [beside[stem + suffix] for suffix in _BINARY_SUFFIXES if stem + suffix in beside]
-    alike = [p for p in beside.values() if p.stem.lower() == stem and not _OTHER_SUFFIX.search(p.name)]
+    alike = [
+        p for p in beside.values() if p.stem.lower() == stem and not _OTHER_SUFFIX.search(p.name)
+    ]
     found = [other for other in found or alike if other != header]
     if not found:
         raise InputError(f"{header}: its binary is missing. Put {header.stem}.img beside it.")

@@ -57,7 +57,9 @@ def _list_value(name: str, value: Any) -> Entries:
             entries |= _list_value(f"{prefix}/{field}".rstrip("/"), item[field] if field else item)
     filled = [entry.data.dtype.kind for entry in entries.values() if all(entry.data.shape)]
     if set(filled) == {"U"} and not value.dtype.names:  # A cell of strings is one list of them.
-        return {name: Entry(np.array([entries.get(f"{name}/{n}", Entry()).text() for n, _ in items]))}
+        return {
+            name: Entry(np.array([entries.get(f"{name}/{n}", Entry()).text() for n, _ in items]))
+        }
     return entries
 
 
@@ -121,6 +123,8 @@ def _load_node(path: Path, node: Any) -> Any:
     if kind == "char" and node.ndim == 2 and node.size <= MAX_METADATA_VALUES:
         lines = node[()].T.astype("<u2")
         return np.array([line.tobytes().decode("utf-16-le", "replace") for line in lines])
-    if node.dtype.kind in "biuf" and kind.startswith(("double", "single", "logical", "int", "uint")):
+    if node.dtype.kind in "biuf" and kind.startswith(
+        ("double", "single", "logical", "int", "uint")
+    ):
         return rearrange(HDF5Array(path, node), range(node.ndim)[::-1])
     return None

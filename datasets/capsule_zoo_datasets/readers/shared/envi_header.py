@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capsule_zoo._base.errors import InputError
+from capsule_zoo._base.numbers import parse_number
 from capsule_zoo.scenes.bands import parse_wavelengths, to_nanometres
 from capsule_zoo.scenes.georeference import crs_from_epsg
 from capsule_zoo.scenes.io.limits import require_room
-from capsule_zoo._base.numbers import parse_number
 
 _SIGNATURE = re.compile(rb"(?i)[\s\xef\xbb\xbf\xff\xfe]*(;[^\r\n]*\s+)*ENVI(\s*$|\s[^=]*=)")
 # A value in braces may begin on the line after its key, span lines, and hold braces of its own.
@@ -123,7 +123,9 @@ def parse_map_info(path: Path, text: str) -> tuple[tuple[float, ...], str | None
     items = [item.strip().lower() for item in text.strip("{} ").split(",")]
     named = {key.strip(): value.strip() for key, _, value in (i.partition("=") for i in items)}
     projection, *listed = [item for item in items if "=" not in item] + [""] * 10
-    numbers = np.array([parse_number(n) for n in (*listed[:6], named.get("rotation") or "0")], float)
+    numbers = np.array(
+        [parse_number(n) for n in (*listed[:6], named.get("rotation") or "0")], float
+    )
     col, row, east, north, dx, dy, angle = numbers.tolist()
     is_geographic = projection.startswith("geographic")
     # Only a zone may follow the six numbers. More of them come of decimal commas.
@@ -144,4 +146,6 @@ def parse_map_info(path: Path, text: str) -> tuple[tuple[float, ...], str | None
         south = 32700 + int(zone) if degrees == 4326 else 0
         code = south if listed[7].startswith("s") else utm + int(zone)
     is_known = code and named.get("units", "meters") in ("meters", "degrees")
-    return (x, dx * cos, dx * sin, y, dy * sin, -dy * cos), crs_from_epsg(code) if is_known else None
+    return (x, dx * cos, dx * sin, y, dy * sin, -dy * cos), crs_from_epsg(
+        code
+    ) if is_known else None

@@ -9,7 +9,7 @@ from rasterio import warp
 from capsule_zoo._base.errors import InputError
 from capsule_zoo._base.numbers import parse_number
 from capsule_zoo.scenes import ReadOptions, open_scene
-from capsule_zoo.scenes.labels.finding import LabelSource
+from capsule_zoo.scenes.labels.finding import open_labels
 from support.formats import UTM, on_map
 from support.scenes import make_scene
 
@@ -233,7 +233,7 @@ def test_a_map_says_whether_its_ids_are_its_own(tmp_path):
     scene = make_scene(11, 14, 5, labels=None, class_names={})
     for title, cell, expected in [("id,class", "4,oak", False), ("class", "oak", True)]:
         (tmp_path / "a.csv").write_text(f"row,col,{title}\n0,0,{cell}\n")
-        labels = LabelSource(tmp_path / "a.csv").read(scene, ReadOptions())
+        labels = open_labels(tmp_path / "a.csv").read(scene, ReadOptions())
         assert labels.ids_from_names is expected
 
 

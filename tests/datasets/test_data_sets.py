@@ -12,7 +12,7 @@ from capsule_zoo.images.augmentation import ImageAugmentSettings
 from capsule_zoo.images.samples import ImageSamples
 from capsule_zoo_datasets.affine_mnist import AffineMNIST
 from capsule_zoo_datasets.digits import Digits
-from capsule_zoo_datasets.idx import read_idx, read_norb
+from capsule_zoo_datasets.idx import read_array
 from capsule_zoo_datasets.mnist import MNIST, FashionMNIST
 from capsule_zoo_datasets.multimnist import MultiMNIST
 from capsule_zoo_datasets.smallnorb import SmallNORB
@@ -74,26 +74,25 @@ def test_fashion_mnist_names_its_classes(mnist):
 
 
 @given(cut=st.integers(0, 1000), extra=st.binary(max_size=3), zipped=st.booleans())
-@pytest.mark.parametrize(("write", "read"), [(idx_bytes, read_idx), (norb_bytes, read_norb)])
-def test_a_file_is_read_exactly_or_refused(tmp_path, write, read, cut, extra, zipped):
+@pytest.mark.parametrize("write", [idx_bytes, norb_bytes])
+def test_a_file_is_read_exactly_or_refused(tmp_path, write, cut, extra, zipped):
     values, path = np.arange(24, dtype=np.uint8).reshape(2, 3, 4), tmp_path / "array"
     whole = write(values)
     content = whole[:cut] if cut < len(whole) else whole + extra
     path.write_bytes(gzip.compress(content) if zipped else content)
     if content == whole:
-        np.testing.assert_array_equal(read(path), values)
+        np.testing.assert_array_equal(read_array(path), values)
     else:
         with pytest.raises(cz.InputError, match="array: "):
-            read(path)
+            read_array(path)
 
 
-@pytest.mark.parametrize("read", [read_idx, read_norb])
+@pytest.mark.parametrize("magic", [b"\0\0\x08", b"\x55\x4c\x3d\x1e"])
 @given(rank=st.integers(0, 2**32 - 1), rest=st.binary(max_size=24))
-def test_a_wild_header_is_refused(tmp_path, read, rank, rest):
-    magic = b"\0\0\x08" if read is read_idx else b"\x55\x4c\x3d\x1e"
+def test_a_wild_header_is_refused(tmp_path, magic, rank, rest):
     (tmp_path / "wild").write_bytes(magic + (rank | 0x80).to_bytes(4, "little") + rest)
     with pytest.raises(cz.InputError, match="wild: "):
-        read(tmp_path / "wild")
+        read_array(tmp_path / "wild")
 
 
 def test_labels_of_another_set_are_refused(mnist):

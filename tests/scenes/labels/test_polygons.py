@@ -115,7 +115,7 @@ def test_a_property_and_a_layer_can_be_named(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "crs", "cause"),
     [
-        (FIELDS, "EPSG:32617", "labels no pixel"),
+        (FIELDS, "EPSG:32617", "do not overlap"),
         (FIELDS, "my own", "no other known coordinate system"),
         ([({"type": "LineString", "coordinates": box(0, 0, 2, 2)}, 1, "road")], CRS, "LineString"),
         ([], CRS, "no features"),

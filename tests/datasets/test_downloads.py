@@ -11,9 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from capsule_zoo.scenes import open_scene
-from capsule_zoo_datasets.download import RETRIES, RemoteFile, obtain
-from capsule_zoo_datasets.mnist import MNIST
-from capsule_zoo_datasets.standard_scenes import Salinas
+from capsule_zoo_datasets.download import FILES, RETRIES, RemoteFile, obtain
 from support.formats import write_v5
 
 
@@ -50,12 +48,12 @@ def server(monkeypatch, tmp_path, cache, cube, labels):
         address = f"http://127.0.0.1:{server.server_port}"
         server.requests, server.files, files = [], {}, []
         server.breaks_after, server.calls_gzip_an_encoding = None, False
-        for file, array in zip(Salinas.files, (cube, labels), strict=True):
+        for file, array in zip(FILES["salinas"], (cube, labels), strict=True):
             body = write_v5(tmp_path / "served.mat", {"x": array}).read_bytes()
             server.files[f"/salinas/{file.name}"] = body
             checksum = f"sha256:{hashlib.sha256(body).hexdigest()}"
             files.append(RemoteFile(f"{address}/published/{file.name}", checksum))
-        monkeypatch.setattr(Salinas, "files", tuple(files))
+        monkeypatch.setitem(FILES, "salinas", files)
         monkeypatch.setenv("CAPSULE_ZOO_MIRROR", address)
         monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=lambda _: None))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -67,7 +65,9 @@ def server(monkeypatch, tmp_path, cache, cube, labels):
 
 def test_a_scene_is_downloaded_once(server, cache, cli, cube, labels):
     result = cli("fetch", "Salinas")
-    assert result.stdout.split() == [str(cache / "salinas" / file.name) for file in Salinas.files]
+    assert result.stdout.split() == [
+        str(cache / "salinas" / file.name) for file in FILES["salinas"]
+    ]
     scene = open_scene("salinas")
     assert_array_equal(scene.read(), cube)
     assert_array_equal(scene.labels, labels)
@@ -81,7 +81,8 @@ def test_an_image_set_is_downloaded(server, tmp_path, cli, monkeypatch, calls_gz
     names = [f"{part}-{kind}-ubyte.gz" for part in ("train", "t10k") for kind in kinds]
     server.files = {f"/mnist/{name}": body for name in names}
     server.calls_gzip_an_encoding = calls_gzip_an_encoding
-    monkeypatch.setattr(MNIST, "_checksums", [hashlib.md5(body).hexdigest()] * 4)
+    checksum = f"md5:{hashlib.md5(body).hexdigest()}"
+    monkeypatch.setitem(FILES, "mnist", [replace(f, checksum=checksum) for f in FILES["mnist"]])
     assert cli("fetch", "mnist", "--data-dir", tmp_path / "mes données").exit_code == 0
     saved = {path.name: path.read_bytes() for path in (tmp_path / "mes données").iterdir()}
     assert saved == dict.fromkeys(names, body)
@@ -90,16 +91,16 @@ def test_an_image_set_is_downloaded(server, tmp_path, cli, monkeypatch, calls_gz
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        ({"files": {}}, "answered 403"),
+        ({"files": {}}, "403 Client Error"),
         ({"files": {"/salinas/Salinas_corrected.mat": b"<html>"}}, "wrong checksum"),
-        ({"breaks_after": 100}, "it broke"),
+        ({"breaks_after": 100}, "Connection broken"),
     ],
 )
 def test_a_failed_download_leaves_no_file(server, cache, cli, fault, cause):
     vars(server).update(fault)
     result = cli("fetch", "salinas")
     assert result.exit_code == 2 and cause in result.stderr
-    assert all(file.url in result.stderr for file in Salinas.files)
+    assert all(file.url in result.stderr for file in FILES["salinas"])
     assert not [path for path in cache.rglob("*") if path.is_file()]
 
 
@@ -109,7 +110,7 @@ def test_each_address_is_retried_and_then_the_next_is_tried(server, monkeypatch,
     server.files = {"/truncated": body, "/wrong": b"<html>", "/flaky": [None, b"half", body]}
     paths = ("/truncated", "/wrong", "/flaky", "/never")
     urls = tuple(f"http://127.0.0.1:{server.server_port}{path}" for path in paths)
-    (found,) = obtain("salinas", [replace(Salinas.files[0], mirrors=urls)], tmp_path / "new")
+    (found,) = obtain("salinas", [replace(FILES["salinas"][0], mirrors=urls)], tmp_path / "new")
     assert found.read_bytes() == body and list(found.parent.iterdir()) == [found]
     tried = ("/published/Salinas_corrected.mat", *paths[:3])
     assert server.requests == [path for path in tried for _ in range(1 + RETRIES)]

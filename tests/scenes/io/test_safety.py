@@ -14,8 +14,8 @@ import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image
 
+from capsule_zoo._base import memory
 from capsule_zoo._base.errors import InputError
-from capsule_zoo.scenes.io import limits
 from support import formats
 from support.formats import write_hdf5, write_npy, write_v5
 
@@ -113,7 +113,7 @@ def test_a_cycle_of_groups_and_unwritten_text_do_no_harm(tmp_path, read, cube):
 @pytest.mark.parametrize(
     ("shape", "cause"),
     [
-        ((20_000, 30_000, 200), "claims 240 GB"),
+        ((20_000, 30_000, 200), "claims 240.0 GB"),
         ((3, 4, 10_001), "10,000 bands"),
         ((10**5, 10**5, 5), "1,000,000,000 pixels"),
     ],
@@ -126,13 +126,13 @@ def test_a_huge_claim_is_refused_before_reading(tmp_path, read, shape, cause):
 
 
 def test_what_would_fill_the_memory_is_refused_before_unpacking(tmp_path, read, cube, monkeypatch):
-    monkeypatch.setattr(limits, "total_memory", lambda: 10**9)
+    monkeypatch.setattr(memory, "total_memory", lambda: 10**9)
     packed = zlib.compress(struct.pack("<II", 14, 2 * 10**9))
     path = write_v5(tmp_path / "a.mat", {})
     path.write_bytes(path.read_bytes() + struct.pack("<II", 15, len(packed)) + packed)
     keys = {"lines": 10**7, "file compression": 1}
     for source in (path, formats.write_envi(tmp_path / "b.img", cube, keys=keys)):
-        with pytest.raises(InputError, match="over half of this machine's 1 GB"):
+        with pytest.raises(InputError, match="too large for memory.* there are 1.0 GB"):
             read(source)
 
 

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 from rasterio import CRS, Affine, warp
 
+from capsule_zoo._base import memory
 from capsule_zoo._base.errors import InputError
 from capsule_zoo.scenes import ReadOptions, open_scene
 from capsule_zoo.scenes.georeference import is_same_crs, parse_crs
-from capsule_zoo.scenes.io import limits
 from capsule_zoo.scenes.splits.split import make_split
 from support.formats import UTM, on_map, write_tiff
 from support.scenes import make_scene
@@ -67,7 +67,7 @@ def test_a_huge_map_is_read_by_window(tmp_path, labels, monkeypatch):
     path, transform = tmp_path / "world.tif", grid(20, -9000, -7000)
     with rasterio.open(path, "w", transform=transform, compress="lzw", **size, **tiles) as file:
         file.write(labels, 1, window=((7000, 7011), (9000, 9014)))
-    monkeypatch.setattr(limits, "total_memory", lambda: 10**8)
+    monkeypatch.setattr(memory, "total_memory", lambda: 10**8)
     assert_array_equal(open_scene(SCENE, ReadOptions(labels=str(path))).labels, labels)
 
 

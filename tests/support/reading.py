@@ -1,3 +1,5 @@
+"""Fixtures for the tests that read files."""
+
 import pytest
 
 from capsule_zoo.scenes import ReadOptions, open_scene

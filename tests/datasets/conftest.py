@@ -1,0 +1,1 @@
+from support.reading import cube, labels, read  # noqa: F401
