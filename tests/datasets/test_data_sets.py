@@ -183,7 +183,7 @@ def test_smallnorb_holds_out_two_thirds_of_the_viewpoints(norb, novel, column, c
     }
 
 
-@pytest.mark.parametrize(("kind", "message"), [("info", "azimuth"), ("cat", "categories")])
+@pytest.mark.parametrize(("kind", "message"), [("info", "azimuth"), ("cat", "labels")])
 def test_smallnorb_files_that_do_not_belong_together_are_refused(norb, kind, message):
     (norb / f"smallnorb-{NORB_SIDES[1]}-{kind}.mat").write_bytes(norb_bytes(np.arange(7)))
     with pytest.raises(cz.InputError, match=f"testing-{kind}.*{message}"):

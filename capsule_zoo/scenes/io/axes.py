@@ -124,6 +124,7 @@ def orient_cube(path: Path, cube: Variable, order: Order) -> Scene:
     if isinstance(data, FileArray):
         data.require_plausible()
     facts = {field.name: getattr(cube, field.name) for field in fields(Metadata)}
+    facts["class_names"] = {i: name for i, name in cube.class_names.items() if i > 0}
     if cube.wavelengths is not None and len(cube.wavelengths) != bands:
         notice(f"{path}: it has {bands} bands but not as many wavelengths: ignored.")
         del facts["wavelengths"]

@@ -159,7 +159,7 @@ def _find_class_names(path: Path, image: Any) -> dict[int, str]:
             names[int(match[1])] = name
     if "\ufffd" in "".join(names.values()):
         raise InputError(f"{described}: its class names are not UTF-8. Save it as UTF-8.")
-    return {value: name for value, name in names.items() if value and name}
+    return {value: name for value, name in names.items() if name}
 
 
 def _find_wavelengths(image: Any, tags: list[dict[str, str]]) -> NDArray[np.float64] | None:
