@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from capsule_zoo._base.errors import InputError
+from capsule_zoo.kernels.backends import find_transform_obstacle
 from capsule_zoo.kernels.normalisers import normalise
 from capsule_zoo.kernels.operators import is_ordinary
 
@@ -66,9 +67,7 @@ def has_class_columns(targets: Tensor, classes: int) -> bool:
 
 def _is_free_to_read(values: Tensor) -> bool:
     """Whether looking at the values neither waits for a device nor breaks a trace."""
-    if not (is_ordinary(values) and values.is_cpu):
-        return False
-    return not (torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
+    return is_ordinary(values) and values.is_cpu and not find_transform_obstacle()
 
 
 def reconstruction_error(reconstruction: Tensor, target: Tensor) -> Tensor:

@@ -1,19 +1,20 @@
 """Measuring every backend beside a plain baseline, in one run."""
 
-import statistics
+import itertools
+import math
 from collections.abc import Sequence
+from statistics import median
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from capsule_zoo._base.errors import InputError, RunError, choices
 from capsule_zoo._base.memory import total_memory
 from capsule_zoo._base.progress import Progress, silent
-from capsule_zoo.benchmarking import cases, machine, meters
-from capsule_zoo.benchmarking.cases import BASELINE, Case, Contender
-from capsule_zoo.kernels import backends as selection
+from capsule_zoo.benchmarking import cases, meters
+from capsule_zoo.benchmarking.cases import BASELINE, Case
 from capsule_zoo.kernels import trial
+from capsule_zoo.kernels.backends import find_obstacle, require_backend
 from capsule_zoo.training.devices import choose_device
 
 # How to make a case, the usual cases, and the usual batch sizes.
@@ -39,96 +40,82 @@ def bench(
     """Return the machine's description, and a row of figures for each case, batch and backend."""
     if suite not in _SUITES:
         raise InputError(f"Unknown benchmark '{suite}'. {choices(suite, _SUITES)}")
-    for flag, value in [*(("--batch", batch) for batch in batches), ("--rounds", rounds)]:
-        if value < 1:
-            raise InputError(f"{flag} must be at least 1, but got {value}.")
+    make_case, usual_names, usual_batches = _SUITES[suite]
+    for name in names:
+        if suite != "layer" and name not in usual_names:
+            raise InputError(f"--case {name}: no such {suite}. {choices(name, usual_names)}")
+    if min([rounds, *batches]) < 1:
+        raise InputError(f"{'--rounds' if rounds < 1 else '--batch'} must be at least 1.")
     where = choose_device(device)
-    contenders = [BASELINE] * baseline + _backends(suite, backends, where)
-    make, usual_names, usual_batches = _SUITES[suite]
+    contenders = [BASELINE] * baseline + _choose_backends(suite, backends, where)
+    rows: list[dict[str, Any]] = []
     with torch.random.fork_rng([where] if where.type == "cuda" else []):
-        planned = [
-            make(name, batch, where)
-            for name in names or usual_names
-            for batch in batches or usual_batches
-        ]
-        rows: list[dict[str, Any]] = []
-        for done, case in enumerate(planned):
-            progress("Measuring", done, len(planned), f"{case.name}, batch {case.batch}")
-            rows += _measure(case, contenders, where, rounds)
-    rate = meters.gemm_rate(where)
-    for row in rows:
-        if flops := row.pop("flops", None):
-            row["gemm_share"] = flops / (row["training_ms"] / 1e3) / rate
-    about = machine.describe(where) | {"gemm_gflops": rate / 1e9}
-    return {"benchmark": suite, "machine": about, "rows": rows}
+        wanted = itertools.product(names or usual_names, batches or usual_batches)
+        jobs = [(name, batch, make_case(name, batch, where)) for name, batch in wanted]
+        rate = meters.gemm_rate(where)
+        for done, (name, batch, case) in enumerate(jobs):
+            progress("Measuring", done, len(jobs), f"{name}, batch {batch}")
+            about = {"case": name, "shape": case.shape, "batch": batch}
+            rows += [about | row for row in _measure(case, contenders, where, rounds, rate)]
+    machine = meters.describe_device(where) | {"gemm_gflops": rate / 1e9}
+    return {"benchmark": suite, "machine": machine, "rows": rows}
 
 
-def _backends(suite: str, named: Sequence[str], device: torch.device) -> list[str]:
+def _choose_backends(suite: str, named: Sequence[str], device: torch.device) -> list[str]:
     if named and suite == "convolution":
         raise InputError("--backend chooses where routing runs. Leave it out for a convolution.")
     for backend in named or ["auto"]:
-        selection.require_backend(backend, device)
+        require_backend(backend, device)
     if named or suite != "layer":
         return list(dict.fromkeys(named or ["auto"]))
     fused = "triton" if device.type == "cuda" else "native"
-    return ["reference", "torch", *([] if selection.find_obstacle(fused, device) else [fused])]
+    return [name for name in ("reference", "torch", fused) if not find_obstacle(name, device)]
 
 
 def _measure(
-    case: Case, backends: Sequence[str], device: torch.device, rounds: int
+    case: Case, backends: Sequence[str], device: torch.device, rounds: int, gemm_rate: float
 ) -> list[dict[str, Any]]:
-    about = {"case": case.name, "shape": case.shape, "batch": case.batch}
-    rows: dict[str, dict[str, Any]] = {
-        backend: {**about, "backend": backend, **dict.fromkeys(_FIGURES), "skipped": None}
-        for backend in backends
-    }
-    ready: dict[str, Contender] = {}
-    results: dict[str, Tensor] = {}
+    blank: dict[str, Any] = dict.fromkeys((*_FIGURES, "skipped"))
+    rows = {backend: {"backend": backend} | blank for backend in backends}
+    # On a CPU, running out of memory ends the process instead of raising.
+    room = (total_memory() if device.type == "cpu" else None) or math.inf
+    ready, results = {}, {}
     for backend, row in rows.items():
         try:
-            _require_room(case, backend, device)
+            stores_votes = backend not in ("native", "auto")
+            if 4 * (case.floats + stores_votes * case.stored_votes) > room:
+                raise MemoryError
+            torch.manual_seed(0)
             contender = case.build(backend)
             results[backend] = contender.forward()
             contender.training()
-        except (MemoryError, torch.OutOfMemoryError):
-            row["skipped"] = "too large for memory"
-        except InputError as refusal:
-            row["skipped"] = str(refusal)
+        except (MemoryError, torch.OutOfMemoryError, InputError) as error:
+            row["skipped"] = str(error) if isinstance(error, InputError) else "too large for memory"
         else:
             peak = meters.peak_bytes(contender.training, device)
-            row["peak_mb"] = None if peak is None else peak / 1e6
-            ready[backend] = contender
+            row["peak_mb"], ready[backend] = peak and peak / 1e6, contender
     _require_agreement(case, results, device)
 
-    forward = meters.interleaved([each.forward for each in ready.values()], device, rounds)
-    training = meters.interleaved([each.training for each in ready.values()], device, rounds)
+    forward = meters.time_in_turns([each.forward for each in ready.values()], device, rounds)
+    training = meters.time_in_turns([each.training for each in ready.values()], device, rounds)
     for backend, forward_times, times in zip(ready, forward, training, strict=True):
         row = rows[backend]
-        row["forward_ms"] = 1e3 * statistics.median(forward_times)
-        row["training_ms"] = 1e3 * statistics.median(times)
+        row["forward_ms"], row["training_ms"] = 1e3 * median(forward_times), 1e3 * median(times)
         row["training_ms_range"] = [1e3 * min(times), 1e3 * max(times)]
-        row["flops"] = case.flops
+        row["gemm_share"] = case.flops and case.flops / median(times) / gemm_rate
         if BASELINE in ready:
             row["speedup"] = rows[BASELINE]["training_ms"] / row["training_ms"]
     return list(rows.values())
 
 
-def _require_room(case: Case, backend: str, device: torch.device) -> None:
-    """Refuse in advance on a CPU, where running out ends the process instead of raising."""
-    total = total_memory()
-    if device.type == "cpu" and total is not None and 4 * case.floats(backend) > total:
-        raise MemoryError
-
-
-def _require_agreement(case: Case, results: dict[str, Tensor], device: torch.device) -> None:
+def _require_agreement(case: Case, results: dict[str, torch.Tensor], device: torch.device) -> None:
     """A time means nothing unless the answer is right."""
     # cuDNN's convolutions round to TF32 by default.
     limit = trial.tolerance(device, torch.float16 if device.type == "cuda" else torch.float32)
-    names = list(results)
-    for name in names[1:]:
-        error = trial.relative_error([results[name]], [results[names[0]]])
+    for first, other in itertools.product(list(results)[:1], results):
+        error = trial.relative_error([results[other]], [results[first]])
         if not error <= limit:
             raise RunError(
-                f"In {case.name} at batch {case.batch}, {name} differs from {names[0]} by "
-                f"{error:.1e} of the result's size. Run `capsule-zoo doctor`."
+                f"On {case.shape}, {other} differs from {first} by {error:.1e} of the result's "
+                "size. Run `capsule-zoo doctor`."
             )

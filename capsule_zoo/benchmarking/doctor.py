@@ -1,147 +1,100 @@
 """Versions, devices, a self-check of every kernel, and the plugins that fail to load."""
 
-import functools
+import os
 import platform
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib import metadata
 from typing import Any
+from unittest import mock
 
 import torch
-from torch import Tensor
 from torch.nn import functional as F
 
 from capsule_zoo import registry
 from capsule_zoo._base.errors import InputError
-from capsule_zoo.benchmarking import machine
+from capsule_zoo.benchmarking.meters import describe_device
 from capsule_zoo.convolution import native as convolution
-from capsule_zoo.convolution.operators import rectified_conv2d, winograd_conv2d
+from capsule_zoo.convolution.operators import conv2d
 from capsule_zoo.kernels import choose_backend, native, trial
 from capsule_zoo.kernels.backends import find_obstacle
 
 _PACKAGES = ("torch", "triton", "numpy", "timm", "h5py", "scikit-learn", "rasterio", "onnxruntime")
-_MNIST_LAYER = (128, 1152, 10, 16, 8)
+_CPU = torch.device("cpu")
 
 
 def diagnose() -> dict[str, Any]:
     """Return what ``doctor`` prints. ``passed`` says whether every kernel that can run is right."""
     gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
-    devices = [torch.device("cpu"), *(torch.device("cuda", index) for index in gpus)]
-    described = [machine.describe(device) | {"auto": _auto_choice(device)} for device in devices]
-    checks = [*_c_checks(), *(check for device in devices for check in _checks(device))]
+    devices = [_CPU, *(torch.device("cuda", index) for index in gpus)]
+    checks = [*_check_c_kernels(), *(row for device in devices for row in _check_backends(device))]
+    versions = {
+        name: next((found.version for found in metadata.distributions(name=name)), None)
+        for name in (registry.BUILT_IN, *_PACKAGES)
+    }
     return {
-        "versions": {
-            "capsule-zoo": _version("capsule-zoo"),
-            "python": platform.python_version(),
-            **{name: _version(name) for name in _PACKAGES},
-            "cuda": torch.version.cuda,
-        },
-        "devices": described,
+        "versions": versions | {"python": platform.python_version(), "cuda": torch.version.cuda},
+        "devices": [describe_device(each) | {"auto": _ask_auto(each)} for each in devices],
         "checks": checks,
-        "broken_plugins": list(_broken_plugins()),
+        "broken_plugins": list(_find_broken_plugins()),
         "passed": all(check["status"] != "failed" for check in checks),
     }
 
 
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
-
-
-def _auto_choice(device: torch.device) -> str:
+def _ask_auto(device: torch.device) -> str:
     """Return the backend that would train the original CapsNet's routing layer."""
     try:
-        poses, weight, _ = trial.random_problem(_MNIST_LAYER, device, torch.float32)
+        poses, weight, _ = trial.random_problem((128, 1152, 10, 16, 8), device, torch.float32)
         return choose_backend("auto", poses, weight.requires_grad_())
     except RuntimeError:  # a GPU that is full or unsupported; its checks say why
         return "none"
 
 
-def _checks(device: torch.device) -> Iterator[dict[str, Any]]:
-    for backend in ("reference", "torch"):
-        yield _check(backend, "", device, functools.partial(trial.self_check, backend, device))
-    if reason := find_obstacle("triton", device):
-        yield _row("triton", "", device, "unavailable", reason)
-        return
-    dtypes = [torch.float32, torch.float16]
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0):
-        dtypes.append(torch.bfloat16)
-    for dtype in dtypes:
-        measure = functools.partial(trial.self_check, "triton", device, dtype)
-        yield _check("triton", str(dtype).removeprefix("torch."), device, measure, dtype)
+def _check_backends(device: torch.device) -> Iterator[dict[str, str]]:
+    obstacle = find_obstacle("triton", device)
+    yield _run_check("reference", "", device)
+    yield _run_check("torch", "", device)
+    has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    for name in [""] if obstacle else ["float32", "float16", *["bfloat16"] * has_bfloat16]:
+        yield _run_check("triton", name, device, obstacle, getattr(torch, name or "float32"))
 
 
-def _c_checks() -> list[dict[str, Any]]:
-    cpu, rows = torch.device("cpu"), []
-    for kernel, instruction_sets, measure, reason in (
-        (
-            "native",
-            native.INSTRUCTION_SETS,
-            lambda: trial.self_check("native", cpu),
-            native.missing,
-        ),
-        ("convolution", convolution.INSTRUCTION_SETS, _convolution_error, convolution.missing),
-    ):
-        if reason:
-            rows.append(_row(kernel, "", cpu, "unavailable", reason))
-            continue
-        for name in instruction_sets:
-            with native.forcing(name):
-                rows.append(_check(kernel, name, cpu, measure))
-    return rows
+def _check_c_kernels() -> Iterator[dict[str, str]]:
+    for kernel, module in (("native", native), ("convolution", convolution)):
+        for name in [""] if module.missing else module.INSTRUCTION_SETS:
+            with mock.patch.dict(os.environ, {native.ISA_VARIABLE: name}):
+                yield _run_check(kernel, name, _CPU, module.missing)
 
 
-def _check(
-    kernel: str,
-    variant: str,
-    device: torch.device,
-    measure: Callable[[], float],
-    dtype: torch.dtype = torch.float32,
-) -> dict[str, Any]:
-    try:
-        error = measure()
-    except Exception as failure:  # drivers and compilers each raise their own types
-        return _row(kernel, variant, device, "failed", f"{type(failure).__name__}: {failure}")
-    status = "passed" if error <= trial.tolerance(device, dtype) else "failed"
-    return _row(kernel, variant, device, status, f"relative error {error:.0e}")
+def _run_check(
+    kernel: str, variant: str, device: torch.device, obstacle: str = "", dtype: Any = torch.float32
+) -> dict[str, str]:
+    row = {"kernel": kernel, "variant": variant, "device": str(device)}
+    if obstacle:
+        return row | {"status": "unavailable", "detail": obstacle}
+    check_sweep: Callable[[], float] = partial(trial.self_check, kernel, device, dtype)
+    measure = _measure_convolution_error if kernel == "convolution" else check_sweep
+    passed, detail = trial.judge_error(measure, device, dtype)
+    return row | {"status": "passed" if passed else "failed", "detail": detail}
 
 
-def _row(
-    kernel: str, variant: str, device: torch.device, status: str, detail: str
-) -> dict[str, Any]:
-    where = str(device)
-    return {
-        "kernel": kernel,
-        "variant": variant,
-        "device": where,
-        "status": status,
-        "detail": detail,
-    }
-
-
-def _convolution_error() -> float:
+def _measure_convolution_error() -> float:
     generator = torch.Generator().manual_seed(0)
     # Whole numbers sum exactly, so rounding cannot move an output across the ReLU's corner.
-    images, weight, bias = (
-        torch.randn(shape, generator=generator).round()
-        for shape in ((3, 5, 21, 20), (27, 5, 9, 9), (27,))
-    )
-
-    def results(convolve: Callable[..., Tensor], dtype: torch.dtype, first: int) -> list[Tensor]:
-        leaves = [tensor.to(dtype, copy=True) for tensor in (images, weight, bias)]
-        wanted = [leaf.requires_grad_() for leaf in leaves[first:]]
-        output = convolve(*leaves, 2, [0, 0])
-        return [output, *torch.autograd.grad(output.square().sum(), wanted)]
-
-    # The fused kernel's backward pass serves only images that need no gradient.
-    fast = results(winograd_conv2d, torch.float32, 0) + results(rectified_conv2d, torch.float32, 1)
-    exact = results(F.conv2d, torch.float64, 0)
-    exact += results(lambda *arguments: F.conv2d(*arguments).relu(), torch.float64, 1)
+    shapes = (3, 5, 21, 20), (27, 5, 9, 9), (27,)
+    leaves = [torch.randn(shape, generator=generator).round().requires_grad_() for shape in shapes]
+    fast, exact = [], []
+    for relu in (False, True):
+        # The fused kernel's backward pass serves only images that need no gradient.
+        leaves[0].requires_grad_(not relu)
+        plain = F.conv2d(*(leaf.double() for leaf in leaves), stride=2)
+        outputs = conv2d(*leaves, 2, [0, 0], relu), plain.relu() if relu else plain
+        for results, output in zip((fast, exact), outputs, strict=True):
+            results += [output, *torch.autograd.grad(output.square().sum(), leaves[relu:])]
     return trial.relative_error(fast, exact)
 
 
-def _broken_plugins() -> Iterator[dict[str, str]]:
+def _find_broken_plugins() -> Iterator[dict[str, str]]:
     for kind in registry.KINDS:
         for name, entry in registry.entries(kind).items():
             try:

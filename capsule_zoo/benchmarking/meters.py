@@ -1,14 +1,17 @@
-"""Time, peak memory, and the rate of a large matrix product."""
+"""Time, peak memory, the rate of a large matrix product, and what they were measured on."""
 
 import ctypes
+import platform
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.nn import functional as F
 
-from capsule_zoo.kernels import buffers
+from capsule_zoo.kernels import buffers, native
 from capsule_zoo.kernels.trial import seconds
 
 Work = Callable[[], object]
@@ -16,7 +19,7 @@ Work = Callable[[], object]
 _TURN_SECONDS, _TURN_CALLS = 0.2, 10
 
 
-def interleaved(works: Sequence[Work], device: torch.device, rounds: int) -> list[list[float]]:
+def time_in_turns(works: Sequence[Work], device: torch.device, rounds: int) -> list[list[float]]:
     """Return each work's times in seconds. They take turns, so a busy spell slows all alike."""
     times: list[list[float]] = [[] for _ in works]
     for _ in range(rounds):
@@ -44,18 +47,11 @@ def peak_bytes(work: Work, device: torch.device) -> int | None:
     try:
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-        before = _high_water_mark()
-    except (AttributeError, OSError, TypeError):
+        before = int(_read_proc("self/status", "VmHWM").split()[0])
+    except (AttributeError, OSError, TypeError, IndexError):
         return None
     work()
-    return _high_water_mark() - before
-
-
-def _high_water_mark() -> int:
-    found = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    if found is None:
-        raise OSError("This system keeps no high-water mark of memory.")
-    return 1024 * int(found[1])
+    return 1024 * (int(_read_proc("self/status", "VmHWM").split()[0]) - before)
 
 
 def gemm_rate(device: torch.device) -> float:
@@ -65,8 +61,27 @@ def gemm_rate(device: torch.device) -> float:
     operands = [matrix]
     if device.type == "cpu" and torch.backends.mkldnn.is_available():
         operands.append(matrix.to_mkldnn())  # on AMD processors oneDNN can be far ahead of MKL
-    best = min(
-        seconds(lambda each=each: F.linear(each, each), device)  # type: ignore[misc]
-        for each in operands * 10
-    )
+    best = min(seconds(partial(F.linear, each, each), device) for each in operands * 10)
     return 2 * side**3 / best
+
+
+def describe_device(device: torch.device) -> dict[str, Any]:
+    """Return the device's name, and on a CPU the threads and instruction set that are in use."""
+    if device.type == "cuda":
+        gpu = torch.cuda.get_device_properties(device)
+        name, detail = gpu.name, f"sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB"
+    else:
+        name = _read_proc("cpuinfo", "model name") or platform.processor() or platform.machine()
+        threads = torch.get_num_threads()
+        kernels = "no C kernels" if native.missing else native.instruction_set()
+        detail = f"{threads} thread{'s' * (threads > 1)}, {kernels}"
+        if not native.missing and native.threads() < threads:
+            detail += " on one thread, since torch's OpenMP pool is out of reach"
+    return {"device": str(device), "torch": str(torch.__version__), "name": name, "detail": detail}
+
+
+def _read_proc(file: str, field: str) -> str:
+    """Return a field of one of Linux's files under /proc, or "" if there is none."""
+    path = Path("/proc", file)
+    found = path.exists() and re.search(rf"{field}\s*:\s*(.+)", path.read_text())
+    return found[1] if found else ""

@@ -2,10 +2,11 @@
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
-from capsule_zoo.convolution import native, operators
+from capsule_zoo.convolution import native
+from capsule_zoo.convolution.operators import conv2d
 from capsule_zoo.convolution.transforms import choose_tile, count_taps
+from capsule_zoo.kernels.backends import find_transform_obstacle
 
 # Below these the kernels do not win; docs/performance.md has the measurements.
 MIN_CHANNELS = 64
@@ -29,9 +30,7 @@ class FastConv2d(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this plain form)
             if self._kernels_apply(input) and self._winograd_wins(input):
-                output = operators.winograd_conv2d(
-                    input, self.weight, self.bias, self.stride[0], self._margins()
-                )
+                output = self._convolve(input, relu=False)
                 like_torch = input.stride(1) == 1 or self.weight.stride(1) == 1
                 return output if like_torch else output.contiguous()
         return self._conv_forward(input, self.weight, self.bias)
@@ -42,10 +41,11 @@ class FastConv2d(nn.Conv2d):
         The result may be channels-last, which a following ``FastConv2d`` reads without a copy.
         """
         if self._kernels_apply(images) and self._fusing_wins(images):
-            return operators.rectified_conv2d(
-                images, self.weight, self.bias, self.stride[0], self._margins()
-            )
+            return self._convolve(images, relu=True)
         return torch.relu(self(images))
+
+    def _convolve(self, images: Tensor, relu: bool) -> Tensor:
+        return conv2d(images, self.weight, self.bias, self.stride[0], self._margins(), relu)
 
     def _margins(self) -> list[int]:
         return list(self._reversed_padding_repeated_twice[::-2])
@@ -59,7 +59,8 @@ class FastConv2d(nn.Conv2d):
         return (
             native.available()
             and all(_is_plain_float32(tensor) for tensor in tensors)
-            and not _torch_needs_its_own_operators()
+            and not (find_transform_obstacle() or torch.is_autocast_enabled("cpu"))
+            and not getattr(torch.compiler, "is_exporting", bool)()  # from torch 2.7
             and self.groups == 1
             and self.dilation == (1, 1)
             and self.kernel_size[0] == self.kernel_size[1]
@@ -105,15 +106,4 @@ def _is_plain_float32(tensor: Tensor) -> bool:
         and tensor.device.type == "cpu"
         and tensor.dtype == torch.float32
         and tensor.layout == torch.strided
-    )
-
-
-def _torch_needs_its_own_operators() -> bool:
-    """Return whether autocast, an export or a function transform is under way."""
-    return (
-        torch.is_autocast_enabled("cpu")
-        or torch.jit.is_tracing()
-        or getattr(torch.compiler, "is_exporting", bool)()  # from torch 2.7
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
     )

@@ -80,6 +80,11 @@ def _call_obstacle(poses: Tensor, weight: Tensor) -> str:
     for dtype in (poses.dtype, weight.dtype):
         if dtype not in _FUSED_DTYPES:
             return f"it computes in float32, and was given {dtype}"
+    return find_transform_obstacle()
+
+
+def find_transform_obstacle() -> str:
+    """Return why only torch's own operations will do at present, or an empty string."""
     if torch.jit.is_tracing() or torch.onnx.is_in_onnx_export():
         return "a traced or exported model can hold only torch's own operations"
     if torch._C._are_functorch_transforms_active():

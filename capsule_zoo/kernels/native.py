@@ -4,8 +4,7 @@ import ctypes
 import importlib
 import os
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import ModuleType
 
 import torch
@@ -79,20 +78,6 @@ def instruction_set() -> str:
             f"{choices(name, INSTRUCTION_SETS)}"
         )
     return name
-
-
-@contextmanager
-def forcing(name: str) -> Iterator[None]:
-    """Use the named instruction set inside this block."""
-    before = os.environ.get(ISA_VARIABLE)
-    os.environ[ISA_VARIABLE] = name
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[ISA_VARIABLE]
-        else:
-            os.environ[ISA_VARIABLE] = before
 
 
 class NativeKernels:

@@ -82,11 +82,19 @@ def tolerance(device: torch.device, dtype: torch.dtype) -> float:
     return 1e-1 if dtype == torch.bfloat16 else 2e-2
 
 
+def judge_error(
+    measure: Callable[[], float], device: torch.device, dtype: torch.dtype
+) -> tuple[bool, str]:
+    """Return whether a self-check runs and is within tolerance, and what it found."""
+    try:
+        error = measure()
+    except Exception as failure:  # drivers, compilers and assemblers each raise their own types
+        return False, f"{type(failure).__name__}: {failure}"
+    return error <= tolerance(device, dtype), f"relative error {error:.1e}"
+
+
 def self_check(
-    backend: str,
-    device: torch.device,
-    dtype: torch.dtype = torch.float32,
-    all_sizes: Sequence[Sequence[int]] = _CHECK_SIZES,
+    backend: str, device: torch.device, dtype: torch.dtype, sizes: Sequence[int] = ()
 ) -> float:
     """Return a backend's worst error in the output, du and dW, against float64 on the CPU."""
     # Rounding can change which parent is a child's extreme, and with it max-min's gradient.
@@ -94,8 +102,8 @@ def self_check(
     normalisers = [name for name in NORMALISERS if precise or name != "max-min"]
     actual: list[Tensor] = []
     expected: list[Tensor] = []
-    for sizes in all_sizes:
-        problem = random_problem(sizes, device, dtype)
+    for each in [sizes] if sizes else _CHECK_SIZES:
+        problem = random_problem(each, device, dtype)
         exact = [tensor.cpu().double() for tensor in problem]
         for normaliser in normalisers:
             actual += with_gradients(problem, backend, normaliser)

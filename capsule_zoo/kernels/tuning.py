@@ -61,19 +61,14 @@ def _measure(
 @functools.cache
 def _triton_is_sound(matrices: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> bool:
     """Check the kernels as compiled for these (parents, out_dim, in_dim), and say if they fail."""
-    try:
-        error = trial.self_check("triton", device, dtype, [(19, 7, *matrices)])
-    except Exception as failure:  # drivers, compilers and assemblers each raise their own types
-        fault = f"{type(failure).__name__}: {failure}"
-    else:
-        if error <= trial.tolerance(device, dtype):
-            return True
-        fault = f"relative error {error:.1e}"
-    notice(
-        f"The Triton kernels failed their self-check on {device} ({fault}), so routing runs "
-        "without them. `capsule-zoo doctor` shows more."
-    )
-    return False
+    check = functools.partial(trial.self_check, "triton", device, dtype, (19, 7, *matrices))
+    passed, fault = trial.judge_error(check, device, dtype)
+    if not passed:
+        notice(
+            f"The Triton kernels failed their self-check on {device} ({fault}), so routing runs "
+            "without them. `capsule-zoo doctor` shows more."
+        )
+    return passed
 
 
 def _time(problem: Sequence[Tensor], backend: str, training: bool) -> float:

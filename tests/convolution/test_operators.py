@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from capsule_zoo.convolution import native, operators
-from capsule_zoo.convolution.operators import rectified_conv2d, winograd_conv2d
 from capsule_zoo.kernels import buffers
 from support.sweeps import threads
 
@@ -29,6 +28,14 @@ def poisoned_memory():
     """Fill fresh buffers with NaN, so that reading one before writing it shows."""
     with mock.patch.object(buffers, "floats", lambda count: torch.full((count,), math.nan)):
         yield
+
+
+def winograd_conv2d(*arguments):
+    return operators.conv2d(*arguments, False)
+
+
+def rectified_conv2d(*arguments):
+    return operators.conv2d(*arguments, True)
 
 
 def relu_conv2d(*arguments):
@@ -163,12 +170,14 @@ def test_opcheck():
     grad = torch.randn(2, 4, 3, 3)
     for need in ([True, True], [False, True], [True, False]):
         arguments = grad, images, weight, 2, [0, 0], need
-        torch.library.opcheck(operators.winograd_conv2d_backward, arguments)
-    arguments = grad, grad.relu(), images, weight, 2, [0, 0]
-    torch.library.opcheck(operators.rectified_conv2d_backward, arguments)
+        torch.library.opcheck(operators.winograd_backward, arguments)
+    arguments = grad, images, weight, 2, [0, 0], grad.relu()
+    torch.library.opcheck(operators.rectified_backward, arguments)
     weight.requires_grad_(), bias.requires_grad_()
-    torch.library.opcheck(rectified_conv2d, (images, weight, bias, 2, [1, 0]))
-    torch.library.opcheck(winograd_conv2d, (images.requires_grad_(), weight, bias, 2, [1, 0]))
+    torch.library.opcheck(operators.conv2d, (images, weight, bias, 2, [1, 0], True))
+    torch.library.opcheck(
+        operators.conv2d, (images.requires_grad_(), weight, bias, 2, [1, 0], False)
+    )
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def wrong_sums(monkeypatch):
 
 def test_bench_derives_its_figures_from_the_times(bench, monkeypatch):
     times = iter([[[1, 1], [1, 1], [1, 1], [2, 4]], [[7, 9], [4, 4], [4, 4], [1, 3]]])
-    monkeypatch.setattr(meters, "interleaved", lambda *given: next(times))
+    monkeypatch.setattr(meters, "time_in_turns", lambda *given: next(times))
     rows = json.loads(bench(*SMALL, "--json").stdout)["rows"]
     assert [row["backend"] for row in rows] == ["baseline", "reference", "torch", "native"]
     assert [row["speedup"] for row in rows] == [1, 2, 2, 4]
@@ -96,7 +96,7 @@ def test_bench_refuses(bench, arguments, message):
 def test_works_take_turns_and_a_quick_ones_first_call_is_left_out(monkeypatch):
     monkeypatch.setattr(meters, "seconds", lambda work, device: work())
     times = iter([0.15, 0.03, 0.04, 5, 0.19, 0.02, 6])
-    assert meters.interleaved([times.__next__] * 2, CPU, 2) == [[0.03, 0.04, 0.02], [5, 6]]
+    assert meters.time_in_turns([times.__next__] * 2, CPU, 2) == [[0.03, 0.04, 0.02], [5, 6]]
 
 
 def test_gemm_rate_is_that_of_the_quickest_product(monkeypatch):
