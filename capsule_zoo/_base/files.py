@@ -59,41 +59,31 @@ class Claim:
         self.inputs += map(user_path, names)
         self.check()
 
-    def check(self) -> None:
+    def check(self, only: Path | None = None) -> None:
         """Apply the rule to all that is not yet written, and first what no ``force`` cures."""
-        if self.refusal and not self.force and self._existing():
+        pending = [output for place, output in self.outputs.items() if only in (None, place)]
+        existing = [output for output in pending if os.path.lexists(output.path)]
+        if existing and self.refusal and not self.force:
             raise InputError(self.refusal)
-        for path in self._existing():
-            self._require_replaceable(path)
-        for path in self._existing():
-            self.check_file(path)
+        for output in existing:
+            if cause := self._find_protection(output):
+                raise InputError(
+                    f"{output.path}: {cause}, so not even --force replaces it. Choose another "
+                    "name, or move that file."
+                )
+        if existing and not self.force:
+            name = existing[0].path
+            raise InputError(f"{name}: exists already. Choose another name, or add --force.")
 
-    def check_file(self, path: Path) -> None:
-        """Apply the rule to one output, given by its absolute path."""
-        if path in self._existing():
-            self._require_replaceable(path)
-            if not self.force:
-                name = self.outputs[path].path
-                raise InputError(f"{name}: exists already. Choose another name, or add --force.")
-
-    def _existing(self) -> list[Path]:
-        return [path for path in self.outputs if os.path.lexists(path)]
-
-    def _require_replaceable(self, path: Path) -> None:
+    def _find_protection(self, output: Output) -> str | None:
+        path = output.path
         if path.exists() and any(file.exists() and path.samefile(file) for file in self.inputs):
-            cause = "writing it would destroy the input"
-        elif path.is_symlink():
-            cause = "is a link to another file"
-        elif not self.outputs[path].is_ours():
-            cause = f"exists, and {WRITER} did not write it as such an output"
-        elif is_read_only(path):
-            cause = "is read-only"
-        else:
-            return
-        raise InputError(
-            f"{self.outputs[path].path}: {cause}, so not even --force replaces it. Choose another "
-            "name, or move that file."
-        )
+            return "writing it would destroy the input"
+        if path.is_symlink():
+            return "is a link to another file"
+        if not output.is_ours():
+            return f"exists, and {WRITER} did not write it as such an output"
+        return "is read-only" if is_read_only(path) else None
 
 
 _claims: list[Claim] = []
@@ -117,26 +107,26 @@ def claim_outputs(
         inputs: The files that the command reads.
         refusal: What to say, if not the usual, when an output exists and ``force`` is off.
     """
-    places = [_locate(output.path) for output in outputs]
-    for output, place in zip(outputs, places, strict=True):
-        if [str(other).casefold() for other in places].count(str(place).casefold()) > 1:
+    claim = Claim({}, force, [user_path(name) for name in inputs], refusal)
+    for output in outputs:
+        place = _locate(output.path)
+        if str(place).casefold() in (str(other).casefold() for other in claim.outputs):
             raise InputError(f"{output.path}: two outputs would share this file. Rename one.")
-    sources = [user_path(name) for name in inputs]
-    claim = Claim(dict(zip(places, outputs, strict=True)), force, sources, refusal)
+        claim.outputs[place] = output
     with ExitStack() as stack:
         for folder in dict.fromkeys(output.path.parent for output in outputs):
             require_writable(folder)
-            stack.enter_context(_folder_while_needed(folder))
-            remove_partial_files(folder)
+            missing = [parent for parent in (folder, *folder.parents) if not parent.exists()]
+            stack.callback(_remove_if_empty, missing)
+            folder.mkdir(parents=True, exist_ok=True)
+            _remove_abandoned_files(folder)
         for output in outputs:
             token = f"{zlib.crc32(os.fsencode(output.path.name.casefold())):08x}"
             try:
-                stack.enter_context(_lock(output.path.parent, token, _LOCK_SECONDS))
+                stack.enter_context(_lock(output.path.parent, token))
             except TimeoutError:
-                raise InputError(
-                    f"{output.path}: another process is writing this. Wait for it, or choose "
-                    "another name."
-                ) from None
+                message = "another process is writing this. Wait for it, or choose another name."
+                raise InputError(f"{output.path}: {message}") from None
         claim.check()
         _claims.append(claim)
         stack.callback(_claims.remove, claim)
@@ -173,13 +163,13 @@ def atomic_path(path: StrPath) -> Iterator[Path]:
     temporary = path.with_name(f".partial-{token}{path.suffix}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with _lock(path.parent, token, _LOCK_SECONDS):
+        with _lock(path.parent, token):
             yield temporary
             with temporary.open("rb+") as written:
                 os.fsync(written.fileno())
             place = _locate(path)
             for claim in _claims:
-                claim.check_file(place)
+                claim.check(only=place)
             temporary.replace(path)
             for claim in _claims:
                 claim.outputs.pop(place, None)
@@ -211,7 +201,7 @@ def require_writable(folder: StrPath) -> None:
         raise _cannot_write(folder, error) from error
 
 
-def remove_partial_files(folder: Path) -> None:
+def _remove_abandoned_files(folder: Path) -> None:
     """Remove the temporary files in ``folder`` whose process was killed, and so holds no lock."""
     for path in folder.glob(".partial-*"):
         if match := _PARTIAL.fullmatch(path.name):
@@ -225,7 +215,7 @@ def _locate(path: Path) -> Path:
 
 
 @contextmanager
-def _lock(folder: Path, token: str, seconds: float) -> Iterator[bool]:
+def _lock(folder: Path, token: str, seconds: float = _LOCK_SECONDS) -> Iterator[bool]:
     """Hold a lock file, or raise TimeoutError. Yields False on a file system without locks."""
     from filelock import FileLock
 
@@ -245,20 +235,10 @@ def _lock(folder: Path, token: str, seconds: float) -> Iterator[bool]:
         lock.release()
 
 
-@contextmanager
-def _folder_while_needed(folder: Path) -> Iterator[None]:
-    """Create a folder, and remove it again if nothing comes to be written there."""
-    created = [parent for parent in (folder, *folder.parents) if not parent.exists()]
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise _cannot_write(folder, error) from error
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            for parent in created:
-                parent.rmdir()
+def _remove_if_empty(folders: Iterable[Path]) -> None:
+    with suppress(OSError):
+        for folder in folders:
+            folder.rmdir()
 
 
 def _cannot_write(path: Path, error: OSError) -> InputError:

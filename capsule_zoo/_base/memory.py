@@ -25,7 +25,13 @@ def total_memory() -> int | None:
         with suppress(ValueError, OSError):
             limits.append(int(Path(path).read_text()))
     with suppress(ImportError, OSError):
-        limits.extend(_room_under_ulimits())
+        import resource
+
+        # What ``ulimit -v`` and ``ulimit -d`` leave.
+        pages = Path("/proc/self/statm").read_text().split()
+        for kind, used in ((resource.RLIMIT_AS, pages[0]), (resource.RLIMIT_DATA, pages[5])):
+            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+                limits.append(limit - int(used) * resource.getpagesize())
     return min(limits, default=None)
 
 
@@ -63,16 +69,3 @@ def measure_sample_bytes(
         return sum(storage.nbytes() for storage in storages)
 
     return (measure_batch(2) - measure_batch(1)) // len(inputs)
-
-
-def _room_under_ulimits() -> list[int]:
-    """Return what ``ulimit -v`` and ``ulimit -d`` leave, if they are set."""
-    import resource
-
-    pages = Path("/proc/self/statm").read_text().split()
-    rooms = []
-    for kind, used in ((resource.RLIMIT_AS, pages[0]), (resource.RLIMIT_DATA, pages[5])):
-        limit = resource.getrlimit(kind)[0]
-        if limit != resource.RLIM_INFINITY:
-            rooms.append(limit - int(used) * resource.getpagesize())
-    return rooms

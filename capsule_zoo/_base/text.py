@@ -1,5 +1,6 @@
 """Names and figures as they are shown in terminals, pages, pictures and headers."""
 
+import re
 from collections.abc import Mapping
 
 
@@ -17,3 +18,9 @@ def one_line(text: str, longest: int | None = None) -> str:
     """Return text without control characters, cut to ``longest`` characters."""
     text = "".join(letter if letter.isprintable() else " " for letter in text).rstrip()
     return text if longest is None or len(text) <= longest else text[: longest - 1] + "…"
+
+
+def as_spreadsheet_text(cell: str) -> str:
+    """Keep a spreadsheet from running a name as a formula. A negative number stays a number."""
+    is_formula = cell.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{cell}" if is_formula and not re.fullmatch(r"-[\d.]+", cell) else cell

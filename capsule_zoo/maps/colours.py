@@ -1,7 +1,7 @@
 """Colours for classes that stay distinct when there are many."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 Colour = tuple[int, int, int]
 
+BLUE, ORANGE = "#286ebe", "#d9690c"
+WHITE = (255, 255, 255)
 _FIRST = ((40, 110, 190), (240, 130, 30), (60, 160, 70), (205, 45, 50), (245, 215, 70))
 # Up to this id a class has a colour of its own, whichever other classes a map shows.
 _FIXED_IDS = 24
@@ -23,6 +25,18 @@ def palette(class_ids: Iterable[int]) -> dict[int, Colour]:
     return {i: colours[i - 1 if by_id else rank] for rank, i in enumerate(ids)}
 
 
+def paint(ids: NDArray[Any], colours: Mapping[int, Colour]) -> NDArray[np.uint8]:
+    """Turn (rows, cols) ids into (rows, cols, 3). An id without a colour is white."""
+    present, places = np.unique(ids, return_inverse=True)
+    table = np.array([colours.get(key, WHITE) for key in present.tolist()], np.uint8)
+    return table[places.reshape(ids.shape)]
+
+
+def hex_colour(colour: Iterable[int]) -> str:
+    """Return a colour as CSS and matplotlib write it."""
+    return "#{:02x}{:02x}{:02x}".format(*colour)
+
+
 @functools.cache
 def _spread_colours(count: int) -> list[Colour]:
     """Keep adding the colour that looks least like any so far."""
@@ -31,7 +45,7 @@ def _spread_colours(count: int) -> list[Colour]:
     lightness, chroma = seen[:, 0], np.hypot(seen[:, 1], seen[:, 2])
     calm = (lightness > 25) & (lightness < 92) & (chroma < 80)
     candidates, seen = candidates[calm], seen[calm]
-    taken = _to_lab(np.array([*_FIRST, (0, 0, 0), (255, 255, 255)]))
+    taken = _to_lab(np.array([*_FIRST, (0, 0, 0), WHITE]))
     gaps = np.linalg.norm(seen[:, None] - taken, axis=-1).min(axis=1)
     colours: list[Colour] = list(_FIRST)
     while len(colours) < count:

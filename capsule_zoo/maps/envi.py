@@ -1,34 +1,28 @@
-"""The header of an ENVI classification or score file."""
+"""A map as an ENVI classification or score file."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from capsule_zoo._base.errors import InputError
-from capsule_zoo._base.files import Output, begins_with
+from capsule_zoo._base.files import Output, atomic_path, begins_with
 from capsule_zoo.maps.colours import palette
-from capsule_zoo.maps.crs import map_crs, utm_zone
 from capsule_zoo.maps.raster import Raster
 from capsule_zoo.scenes.georeference import crs_name, epsg_code
-from capsule_zoo.scenes.scene import Scene
 
 _DATA_TYPES = {"uint8": 1, "float32": 4, "uint16": 12, "uint32": 13}
+_UTM_HEMISPHERES = {326: "North", 327: "South"}
 _BINARY_SUFFIXES = (".img", ".dat", ".raw", ".bin")
 # The format has no way to escape these.
 _RESERVED = str.maketrans(",{}", ";()")
 
 
-def binary_path(header: Path) -> Path:
-    """Return where the values of ``map.hdr`` or ``map.img.hdr`` go: ``map.img``."""
-    stem = header.with_suffix("")
-    return stem if stem.suffix.lower() in _BINARY_SUFFIXES else header.with_suffix(".img")
-
-
 def list_outputs(header: Path) -> list[Output]:
     """Return the header, the values, and the statistics that a GIS may have left beside them."""
-    binary, stem = binary_path(header), header.with_suffix("")
+    binary, stem = _binary_path(header), header.with_suffix("")
     # A header finds its values by name, so a namesake would be read by mistake.
     rivals = {stem, Path(f"{binary}.hdr"), binary.with_suffix(".hdr")}
     rivals |= {Path(f"{stem}{suffix}") for suffix in _BINARY_SUFFIXES}
@@ -46,27 +40,41 @@ def list_outputs(header: Path) -> list[Output]:
     ]
 
 
-def header_text(path: Path, raster: Raster) -> str:
-    """Return the header for the raster's values in C order."""
+@contextmanager
+def open_writer(header: Path, raster: Raster) -> Iterator[Raster]:
+    """Write the header, and the values beside it."""
+    binary, text = _binary_path(header), _format_header(header, raster)
+    with atomic_path(header) as temporary_header, atomic_path(binary) as temporary:
+        temporary_header.write_bytes(text.encode("utf-8"))
+        with temporary.open("w+b") as file:
+            yield raster.keep_in(file)
+    Path(f"{binary}.aux.xml").unlink(missing_ok=True)
+
+
+def _binary_path(header: Path) -> Path:
+    """Return where the values of ``map.hdr`` or ``map.img.hdr`` go: ``map.img``."""
+    stem = header.with_suffix("")
+    return stem if stem.suffix.lower() in _BINARY_SUFFIXES else header.with_suffix(".img")
+
+
+def _format_header(path: Path, raster: Raster) -> str:
     kind = "scores" if raster.scores else "map"
     fields: dict[str, object] = {
         "description": f"{{capsule-zoo class {kind}}}",
         "samples": raster.shape[1],
         "lines": raster.shape[0],
-        "bands": math.prod(raster.shape[2:]),
+        "bands": len(raster.band_names),
         "header offset": 0,
         "file type": "ENVI Classification" if raster.indexed else "ENVI Standard",
         "data type": _DATA_TYPES[raster.dtype.name],
         "interleave": "bip" if raster.scores else "bsq",
         "byte order": 0,
         "data ignore value": raster.nodata,
-        **{key: f"{{{text}}}" for key, text in georeference(path, raster.scene).items()},
-        "band names": _braced(
-            (f"{i} {name}" for i, name in raster.names.items()) if raster.scores else ["class"]
-        ),
+        **{key: f"{{{text}}}" for key, text in _georeference(path, raster).items()},
+        "band names": _braced(raster.band_names),
     }
     if raster.indexed:
-        names, colours = raster.name_table(), palette(raster.names)
+        names, colours = raster.list_names(), palette(raster.names)
         lookup = (", ".join(map(str, colours.get(i, (0, 0, 0)))) for i in range(len(names)))
         fields["classes"] = len(names)
         fields["class names"] = _braced(name or "unused" for name in names)
@@ -78,9 +86,9 @@ def _braced(items: Iterable[str]) -> str:
     return "{\n " + ",\n ".join(item.translate(_RESERVED) for item in items) + "}"
 
 
-def georeference(path: Path, scene: Scene) -> dict[str, str]:
+def _georeference(path: Path, raster: Raster) -> dict[str, str]:
     """Return the scene's own ENVI keys, or ones that say the same as its transform and CRS."""
-    keys = dict(scene.envi_georeference)
+    scene, keys = raster.scene, dict(raster.scene.envi_georeference)
     if "map info" in keys or scene.transform is None:
         return keys
     x, x_col, x_row, y, y_col, y_row = map(float, scene.transform)
@@ -93,14 +101,16 @@ def georeference(path: Path, scene: Scene) -> dict[str, str]:
             "an ENVI header cannot describe. Write a .tif instead."
         )
     name, details = crs_name(scene.crs or "Arbitrary").translate(_RESERVED), ""
-    if zone := utm_zone(scene.crs):
-        name, details = "UTM", f", {zone[0]}, {zone[1]}, WGS-84, units=Meters"
-    elif epsg_code(scene.crs or "") == 4326:
+    code = epsg_code(scene.crs or "") or 0
+    series, zone = divmod(code, 100)
+    if series in _UTM_HEMISPHERES and 1 <= zone <= 60:
+        name, details = "UTM", f", {zone}, {_UTM_HEMISPHERES[series]}, WGS-84, units=Meters"
+    elif code == 4326:
         name, details = "Geographic Lat/Lon", ", WGS-84, units=Degrees"
     rotation = f", rotation={math.degrees(angle)!r}" if angle else ""
     keys["map info"] = f"{name}, 1, 1, {x!r}, {y!r}, {width!r}, {height!r}{details}{rotation}"
     if scene.crs:
         is_wkt1 = scene.crs.lstrip().startswith(("PROJCS[", "GEOGCS[", "LOCAL_CS["))
-        wkt = scene.crs if is_wkt1 else map_crs(scene.crs, path).to_wkt()
+        wkt = scene.crs if is_wkt1 else raster.parse_crs().to_wkt()
         keys["coordinate system string"] = " ".join(wkt.split())
     return keys

@@ -38,7 +38,6 @@ def plot_band_importance(run: StrPath, data: StrPath | None = None, **options: A
 
 def _plot(name: str, run: StrPath, data: StrPath | None, options: dict[str, Any]) -> "Figure":
     # Every run imports this package for its page, which needs none of matplotlib's figures.
-    from capsule_zoo.reports.figures import FIGURES
-    from capsule_zoo.reports.figures.subject import open_subject
+    from capsule_zoo.reports.figures import FIGURES, open_subject
 
     return FIGURES[name](open_subject(run, data, **options))

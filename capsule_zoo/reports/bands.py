@@ -21,6 +21,7 @@ class BandAxis:
         label: The axis's title.
         order: The indices of the good bands.
         x: Their wavelengths or numbers, with NaN where a line should break.
+        stretches: The bands of each unbroken stretch.
     """
 
     def __init__(self, scene: Scene) -> None:
@@ -35,6 +36,7 @@ class BandAxis:
         if len(self.order) >= _CONTIGUOUS_BANDS:
             breaks |= spacing > _GAP_SPACINGS * np.median(spacing)
         self._breaks = np.flatnonzero(breaks) + 1
+        self.stretches = np.split(self.order, self._breaks)
         self.x = self.line(self.places)
         self._scene = scene
 
@@ -46,11 +48,7 @@ class BandAxis:
         """Like ``line``, for stored values, in the file's units."""
         return self.line(stored * self._scene.scale + self._scene.offset)
 
-    def stretches(self) -> list[NDArray[Any]]:
-        """Return the bands of each unbroken stretch."""
-        return np.split(self.order, self._breaks)
-
-    def false_colour(self) -> tuple[NDArray[Any], str]:
+    def choose_false_colour(self) -> tuple[NDArray[Any], str]:
         """Return the bands to show as red, green and blue, and which they are in words."""
         bands = self.order[len(self.order) * np.array([5, 3, 1]) // 6]
         if self._scene.wavelengths is None:
@@ -61,7 +59,7 @@ class BandAxis:
         return bands, "{:.0f}, {:.0f} and {:.0f} nm".format(*self.places[bands])
 
 
-def stretched(channels: NDArray[Any]) -> NDArray[Any]:
+def stretch_contrast(channels: NDArray[Any]) -> NDArray[Any]:
     """Scale each channel of (..., 3) from its 2nd to its 98th percentile. NaN becomes white."""
     present = np.isfinite(channels).all(axis=-1)
     picture = np.ones(channels.shape)

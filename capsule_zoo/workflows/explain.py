@@ -1,14 +1,14 @@
 """``explain``: the pictures of a saved run, as files."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from capsule_zoo._base.errors import InputError, choices
-from capsule_zoo._base.files import WRITER, Output, StrPath, atomic_path, claim_outputs, user_path
+from capsule_zoo._base.files import Output, StrPath, claim_outputs, user_path
 from capsule_zoo._base.progress import Progress, silent
-from capsule_zoo.reports.figures import FIGURES
-from capsule_zoo.reports.figures.subject import NotApplicableError, Sample, open_subject
+from capsule_zoo.maps.canvas import save_figure
+from capsule_zoo.reports.figures import FIGURES, open_subject
+from capsule_zoo.reports.figures.subject import NotApplicableError, Sample
 from capsule_zoo.runs.folder import EXPLAIN, is_figure
 from capsule_zoo.runs.saved import model_file
 
@@ -48,14 +48,10 @@ def explain(
         for done, (name, path) in enumerate(wanted.items()):
             progress("Drawing", done, len(wanted), name)
             try:
-                figure = FIGURES[name](subject)
+                save_figure(FIGURES[name](subject), path)
+                written[name] = str(path)
             except NotApplicableError as reason:
                 skipped[name] = str(reason)
-                continue
-            written[name] = str(path)
-            with atomic_path(path) as temporary, warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not")
-                figure.savefig(temporary, metadata={"Software": WRITER})
     if only and not written:
         raise InputError(f"{run}: " + " ".join(f"No {k}: {why}" for k, why in skipped.items()))
     return {"written": written, "skipped": skipped}

@@ -1,14 +1,37 @@
 """The figures of ``explain``. A new one is a module here, and a line in ``FIGURES``."""
 
-from capsule_zoo.reports.figures.band_importance import draw_band_importance
-from capsule_zoo.reports.figures.couplings import draw_couplings
-from capsule_zoo.reports.figures.decoding import draw_perturbations, draw_reconstructions
-from capsule_zoo.reports.figures.votes import draw_votes
+from collections.abc import Sequence
+from typing import Any
+
+from capsule_zoo._base.errors import InputError
+from capsule_zoo._base.files import StrPath
+from capsule_zoo.reports.figures import band_importance, couplings, decoding, votes
+from capsule_zoo.reports.figures.image_subject import ImageSubject
+from capsule_zoo.reports.figures.scene_subject import SceneSubject
+from capsule_zoo.reports.figures.subject import MOST_SHOWN, Sample, Subject
+from capsule_zoo.runs.saved import load
+from capsule_zoo.runs.tasks.images import ImageTask
+from capsule_zoo.runs.tasks.opening import reopen_task
+from capsule_zoo.runs.tasks.scenes import SceneTask
 
 FIGURES = {
-    "reconstructions": draw_reconstructions,
-    "perturbations": draw_perturbations,
-    "couplings": draw_couplings,
-    "votes": draw_votes,
-    "band-importance": draw_band_importance,
+    "reconstructions": decoding.draw_reconstructions,
+    "perturbations": decoding.draw_perturbations,
+    "couplings": couplings.draw_couplings,
+    "votes": votes.draw_votes,
+    "band-importance": band_importance.draw_band_importance,
 }
+_SUBJECTS: dict[type, Any] = {ImageTask: ImageSubject, SceneTask: SceneSubject}
+
+
+def open_subject(
+    run: StrPath, data: StrPath | None = None, *, samples: Sequence[Sample] = (), **flags: Any
+) -> Subject:
+    """Load a run with its own data or ``data``. Without ``samples``, take one of each class."""
+    if len(samples) > MOST_SHOWN:
+        raise InputError(f"--sample is given {len(samples)} times. Give it {MOST_SHOWN} at most.")
+    classifier = load(run)
+    task = reopen_task(classifier, {"data": data, **flags})
+    if is_own := task.was_learned_by(classifier):
+        task = task.restore_split(run, classifier)
+    return _SUBJECTS[type(task)].from_task(task, classifier, samples, is_own)

@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 from torch.nn import functional as F
 
 from capsule_zoo.layers.routed import RoutedLayer
-from capsule_zoo.reports.figures.canvas import new_figure, show
-from capsule_zoo.reports.figures.subject import NotApplicableError, Subject
-from capsule_zoo.reports.pages.charts import BLUE
+from capsule_zoo.maps.colours import BLUE
+from capsule_zoo.reports.figures.subject import NotApplicableError, Subject, show, titled_figure
 
 MOST_PASSES, MOST_CHILDREN, MOST_CLASSES = 6, 48, 16
 
@@ -71,15 +70,15 @@ def draw_couplings(subject: Subject) -> Figure:
     passes = {titles[index]: routing.couplings[titles[index]] for index in kept}
     children = np.argsort(-routing.activation, kind="stable")[:MOST_CHILDREN]
     children = children[np.argsort(-routing.support[children], kind="stable")]
-    classes = np.argsort(-subject.scores(subject.inputs[:1])[0].numpy(), kind="stable")
+    classes = np.argsort(-subject.score(subject.inputs[:1])[0].numpy(), kind="stable")
     classes = classes[:MOST_CLASSES]
     maps = np.stack([couplings[np.ix_(children, classes)].T for couplings in passes.values()])
     # Couplings often differ by a few percent only, which a scale from zero would hide.
     limits = {"vmin": maps.min() if np.ptp(maps) else 0, "vmax": maps.max()}
     dot_area = np.clip(2000 / len(routing.support), 6, 30)
 
-    title = f"Couplings to the classes ({subject.heading(0, ', ')})"
-    with new_figure(title, 3.1 * len(passes) + 2, 6.2) as figure:
+    title = f"Couplings to the classes ({subject.describe(0, ', ')})"
+    with titled_figure(title, 3.1 * len(passes) + 2, 6.2) as figure:
         upper, lower = figure.subplots(2, len(passes), sharey="row", squeeze=False)
         for column, (name, couplings) in enumerate(passes.items()):
             image = show(upper[column], maps[column], cmap="Blues", aspect="auto", **limits)
@@ -89,7 +88,8 @@ def draw_couplings(subject: Subject) -> Figure:
             lower[column].scatter(routing.support, to_winner, dot_area, BLUE, alpha=0.6, lw=0)
             lower[column].set_xlabel("each child's vote along the winner's pose")
             lower[column].locator_params("x", nbins=5)
-        upper[0].set_yticks(range(len(classes)), [subject.name(index) for index in classes])
+        names = [subject.name_classes([subject.classifier.class_ids[index]]) for index in classes]
+        upper[0].set_yticks(range(len(classes)), names)
         upper[0].set_ylabel("classes, by score")
         lower[0].set_ylabel("its coupling to the winner")
         figure.colorbar(image, ax=upper, label="coupling", pad=0.02)

@@ -9,11 +9,8 @@ import torch
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from capsule_zoo.reports.bands import BandAxis, stretched
-from capsule_zoo.reports.figures.canvas import new_figure, show
 from capsule_zoo.reports.figures.couplings import record_routing
-from capsule_zoo.reports.figures.subject import NotApplicableError, Subject, lead
-from capsule_zoo.reports.pages.image_exhibits import as_rgb
+from capsule_zoo.reports.figures.subject import NotApplicableError, Subject, show, titled_figure
 
 _COVERS_PER_SIDE = 7
 
@@ -23,15 +20,17 @@ def draw_votes(subject: Subject) -> Figure:
     if subject.inputs.shape[2:] == (1, 1):
         raise NotApplicableError("The model reads a single pixel, so its input has no parts.")
     samples = range(len(subject.inputs))
-    rows = {"lead lost\nif covered": [lead_lost(subject, sample) for sample in samples]}
+    rows = {"lead lost\nif covered": [measure_lead_lost(subject, sample) for sample in samples]}
     with suppress(NotApplicableError):
-        rows["capsules' votes\nby position"] = [votes_by_position(subject, s) for s in samples]
+        rows["capsules' votes\nby position"] = [map_votes(subject, s) for s in samples]
     title = "What speaks for the winner (red) and against it (blue)"
-    with new_figure(title, 1.3 * len(samples) + 0.6, 1.5 * len(rows) + 2.2) as figure:
+    with titled_figure(title, 1.3 * len(samples) + 0.6, 1.5 * len(rows) + 2.2) as figure:
         grid = figure.subplots(1 + len(rows), len(samples), squeeze=False)
-        for sample, (axes, picture) in enumerate(zip(grid[0], _pictures(subject), strict=True)):
+        for sample, (axes, picture) in enumerate(
+            zip(grid[0], subject.list_thumbnails(), strict=True)
+        ):
             show(axes, picture)
-            axes.set_title(subject.heading(sample), fontsize=8)
+            axes.set_title(subject.describe(sample), fontsize=8)
         grid[0, 0].set_ylabel("input")
         for row, (label, maps) in zip(grid[1:], rows.items(), strict=True):
             row[0].set_ylabel(label)
@@ -42,46 +41,35 @@ def draw_votes(subject: Subject) -> Figure:
     return figure
 
 
-def lead_lost(subject: Subject, sample: int) -> NDArray[Any]:
+def measure_lead_lost(subject: Subject, sample: int) -> NDArray[Any]:
     """Return, by pixel, the mean fall in the winner's lead under the squares that cover it."""
     original, winners = subject.inputs[sample], subject.winners[sample, None]
-    # A scene's model knows what to do with missing pixels; an image's gets its background.
-    cover = torch.nan if subject.scene else original.flatten(1).median(dim=1).values[:, None, None]
-    before = lead(subject.scores(original[None]), winners)
+    before = subject.measure_lead(original[None], winners)
+    every_rows, every_cols = map(_list_covers, original.shape[1:])
     total, count = np.zeros((2, *original.shape[1:]))
-    every_rows, every_cols = map(_covers, total.shape)
     for rows in every_rows:
         covered = torch.stack([original] * len(every_cols))
         for image, cols in zip(covered, every_cols, strict=True):
-            image[:, rows, cols] = cover
-        falls = before - lead(subject.scores(covered), winners.expand(len(covered), -1))
+            image[:, rows, cols] = subject.choose_cover(sample)
+        falls = before - subject.measure_lead(covered, winners)
         for cols, fall in zip(every_cols, falls.tolist(), strict=True):
             total[rows, cols] += fall
             count[rows, cols] += 1
     return np.asarray(total / count)
 
 
-def votes_by_position(subject: Subject, sample: int) -> NDArray[Any]:
+def map_votes(subject: Subject, sample: int) -> NDArray[Any]:
     """Sum coupling x vote for the winner over the capsules at each position of their grid."""
     routing = record_routing(subject, sample)
-    if routing.grid in (None, (1, 1)):
+    if routing.grid is None or routing.grid == (1, 1):
         raise NotApplicableError("The children of the class capsules lie on no grid.")
-    assert routing.grid is not None
     couplings = [*routing.couplings.values()][-1][:, subject.winners[sample, 0]]
     return np.asarray((couplings * routing.support).reshape(-1, *routing.grid).sum(axis=0))
 
 
-def _covers(length: int) -> list[slice]:
+def _list_covers(length: int) -> list[slice]:
     """Return runs that overlap by about half and reach both ends."""
     side = math.ceil(length / _COVERS_PER_SIDE)
     count = math.ceil((length - side) / math.ceil(side / 2)) + 1
     starts = np.linspace(0, length - side, count).round().astype(int).tolist()
     return [slice(start, start + side) for start in starts]
-
-
-def _pictures(subject: Subject) -> list[NDArray[Any]]:
-    inputs = subject.inputs.numpy()
-    if subject.scene is None:
-        return [as_rgb(image) for image in inputs]
-    bands, _ = BandAxis(subject.scene).false_colour()
-    return list(stretched(np.moveaxis(inputs[:, bands], 1, -1)))

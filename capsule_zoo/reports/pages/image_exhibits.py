@@ -15,23 +15,19 @@ _LONGEST_SIDE = 112
 _MISTAKES, _SUCCESSES = 24, 8
 
 
-def image_exhibits(
+def lay_out_images(
     classifier: Classifier, images: ImageSet, scores: NDArray[Any]
-) -> list[dict[str, Any]]:
-    """Return the galleries that have anything to show."""
+) -> dict[str, Any]:
+    """Return the cards of each gallery, by its title."""
     truth = np.sort(images.labels.reshape(len(images), -1), axis=1)
-    ranked = np.argsort(-scores, axis=1, kind="stable")
-    best = np.sort(ranked[:, : truth.shape[1]], axis=1)
+    best = np.sort(np.argsort(-scores, axis=1, kind="stable")[:, : truth.shape[1]], axis=1)
     wrong = (best != truth).any(axis=1)
     others = scores.copy()
     np.put_along_axis(others, truth, 0, axis=1)
     lead = np.take_along_axis(scores, truth, axis=1).min(axis=1) - others.max(axis=1)
     order = np.argsort(lead, kind="stable")
     step = math.ceil(max(images.images.shape[2:]) / _LONGEST_SIDE)
-
-    def names(classes: NDArray[Any]) -> str:
-        ids = (classifier.class_ids[index] for index in classes)
-        return " + ".join(class_name(key, classifier.class_names) for key in ids)
+    names = np.array([class_name(key, classifier.class_names) for key in classifier.class_ids])
 
     def card(index: int) -> dict[str, Any]:
         picture = as_rgb(images.images[index, :, ::step, ::step])
@@ -39,19 +35,14 @@ def image_exhibits(
             "source": inline_picture(np.rint(255 * picture), lossy=step > 1),
             "index": index,
             "name": images.names[index] if images.names else f"Test image {index}",
-            "truth": names(truth[index]),
-            "mistaken_for": names(best[index]) if wrong[index] else None,
+            "truth": " + ".join(names[truth[index]]),
+            "mistaken_for": " + ".join(names[best[index]]) if wrong[index] else None,
         }
 
-    galleries = {
-        "Worst mistakes": order[wrong[order]][:_MISTAKES],
-        "Narrowest successes": order[~wrong[order]][:_SUCCESSES],
+    return {
+        "Worst mistakes": [card(index) for index in order[wrong[order]][:_MISTAKES]],
+        "Narrowest successes": [card(index) for index in order[~wrong[order]][:_SUCCESSES]],
     }
-    return [
-        {"title": title, "cards": [card(index) for index in indices.tolist()]}
-        for title, indices in galleries.items()
-        if len(indices)
-    ]
 
 
 def as_rgb(image: NDArray[Any]) -> NDArray[Any]:

@@ -1,31 +1,31 @@
 """A scene's maps and class spectra, at a size that a page can carry."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from einops import rearrange
 from numpy.typing import NDArray
 
 from capsule_zoo._base.text import class_name
-from capsule_zoo.maps.colours import Colour, palette
-from capsule_zoo.reports.bands import BandAxis, stretched
+from capsule_zoo.maps.colours import WHITE, hex_colour, paint, palette
+from capsule_zoo.reports.bands import BandAxis, stretch_contrast
 from capsule_zoo.reports.pages.charts import Line, line_chart
 from capsule_zoo.reports.pages.rendering import inline_picture
+from capsule_zoo.runs.classifier import Classifier
 from capsule_zoo.scenes.scene import Scene
-from capsule_zoo.scenes.splits.split import Split
+from capsule_zoo.scenes.splits.masks import Split
 
 LONGEST_SIDE = 640
 SPECTRA_PER_CLASS = 500
 _LOSSLESS_PIXELS = 200 * 200
-_WHITE, _PALE = (255, 255, 255), (205, 208, 212)
-_SIDE_COLOURS = {"train": (20, 20, 20), "validation": (235, 120, 0), "test": _PALE}
-_VERDICT_COLOURS = {"right": _PALE, "wrong": (200, 0, 30)}
-
-Pixels = tuple[NDArray[np.intp], ...]
+_PALE = (205, 208, 212)
+_KEY = {"train": (20, 20, 20), "validation": (235, 120, 0), "test": _PALE}
+_KEY |= {"right": _PALE, "wrong": (200, 0, 30)}
 
 
-def scene_exhibits(
+def lay_out_scene(
+    classifier: Classifier,
     scene: Scene,
     split: Split,
     predicted: NDArray[Any],
@@ -33,87 +33,79 @@ def scene_exhibits(
     refined: NDArray[Any] | None,
 ) -> dict[str, Any]:
     """Return what the page shows of a scene. The cube is read once, a strip at a time."""
-    assert scene.labels is not None
-    labelled = scene.labels > 0
-    step = math.ceil(max(labelled.shape) / LONGEST_SIDE)
-    shown = shown_pixels(labelled, step)
-    ids = {*np.unique(scene.labels[labelled]).tolist(), *scene.class_names} - {0}
+    from matplotlib import colormaps
+
+    labels, axis = np.asarray(scene.labels), BandAxis(scene)
+    step = math.ceil(max(labels.shape) / LONGEST_SIDE)
+    shown = choose_shown_pixels(labels > 0, step)
+    lossy = shown[0].size > _LOSSLESS_PIXELS
+    ids = {*np.unique(labels).tolist(), *scene.class_names, *classifier.class_ids} - {0}
     colours = palette(ids)
-    axis = BandAxis(scene)
-    bands, which = axis.false_colour()
+    bands, band_names = axis.choose_false_colour()
     used = split.train | split.validation | split.test
-    channels, spectra = _read(scene, np.where(used, scene.labels, 0), step, bands)
-    labels, tested = scene.labels[shown], split.test[shown]
-    sides = {side: getattr(split, side) for side in _SIDE_COLOURS}
+    channels, spectra = _read_once(scene, np.where(used, labels, 0), step, bands)
+    ramp = colormaps["magma"].resampled(32)
+    shades = ramp(confidence[shown], bytes=True)[..., :3]
+    shades[predicted[shown] == 0] = WHITE
 
-    def errors(title: str, ids: NDArray[Any]) -> dict[str, Any]:
-        right = ids[shown] == labels
-        masks = {"right": tested & right, "wrong": tested & ~right}
-        return _mask_panel(title, "Test pixels only.", masks, _VERDICT_COLOURS)
+    def paint_masks(**masks: NDArray[np.bool_]) -> str:
+        sides = [mask[shown][..., None] for mask in masks.values()]
+        return inline_picture(np.select(sides, [_KEY[name] for name in masks], 255))
 
-    panels = [
-        _panel(
-            "False colour",
-            f"{which.capitalize()} as red, green and blue.",
-            255 * stretched(channels),
-            lossy=labels.size > _LOSSLESS_PIXELS,
-        ),
-        _panel("Labels", "White is unlabelled.", _painted(labels, colours)),
-        _mask_panel("Split", "", {k: m[shown] for k, m in sides.items() if m.any()}, _SIDE_COLOURS),
-        _panel("Prediction", "The network alone.", _painted(predicted[shown], colours)),
-        *([errors("Errors", predicted)] if split.test.any() else []),
-        _confidence_panel(confidence[shown], predicted[shown] > 0),
-    ]
-    if refined is not None:
-        picture = _painted(refined[shown], colours)
-        panels.append(_panel("Refined", "The prediction after the refiner.", picture))
-        panels += [errors("Errors after refining", refined)] if split.test.any() else []
+    pictures = {
+        "false_colour": inline_picture(255 * stretch_contrast(channels), lossy=lossy),
+        "split": paint_masks(train=split.train, validation=split.validation, test=split.test),
+        "confidence": inline_picture(shades, lossy=lossy),
+    }
+    for name, found in {"labels": labels, "predicted": predicted, "refined": refined}.items():
+        if found is not None:
+            pictures[name] = inline_picture(paint(found[shown], colours))
+        if found is not None and found is not labels and split.test.any():
+            wrong = split.test & (found != labels)
+            pictures[f"{name}_errors"] = paint_masks(wrong=wrong, right=split.test)
     names = {key: class_name(key, scene.class_names) for key in colours}
+    css = {key: hex_colour(colour) for key, colour in {**colours, **_KEY}.items()}
     lines = [
-        Line(names[key], _css(colours[key]), axis.x, axis.spectrum(mean))
-        for key, mean in spectra.items()
+        Line(names[key], axis.x, axis.spectrum(mean), css[key]) for key, mean in spectra.items()
     ]
     return {
         "shape": scene.shape,
         "step": step,
-        "panels": panels,
-        "legend": [(key, names[key], _css(colour)) for key, colour in colours.items()],
-        "colours": {key: _css(colour) for key, colour in colours.items()},
-        "training": dict(
-            zip(*np.unique(scene.labels[split.train], return_counts=True), strict=True)
-        ),
-        "spectra": line_chart("Mean spectrum of each class", axis.label, lines),
+        "pictures": pictures,
+        "band_names": band_names,
+        "ramp": ",".join(map(hex_colour, ramp(np.linspace(0, 1, 9), bytes=True))),
+        "names": names,
+        "colours": css,
+        "training": dict(zip(*np.unique(labels[split.train], return_counts=True), strict=True)),
+        "spectra": line_chart(lines),
+        "spectra_label": axis.label,
         "spectra_per_class": SPECTRA_PER_CLASS,
     }
 
 
-def shown_pixels(preferred: NDArray[np.bool_], step: int) -> Pixels:
+def choose_shown_pixels(preferred: NDArray[np.bool_], step: int) -> tuple[NDArray[Any], ...]:
     """Choose one pixel of each ``step`` x ``step`` cell, a preferred one where there is any.
 
     A plain stride would lose labels that are single points. Marking a cell for any pixel in it
     would make errors look more common than they are.
     """
-    rows, cols = np.mgrid[: preferred.shape[0] : step, : preferred.shape[1] : step]
-    found = np.zeros(rows.shape, bool)
-    for down, across in np.ndindex(step, step):
-        part = preferred[down::step, across::step]
-        cells = np.nonzero(part & ~found[: part.shape[0], : part.shape[1]])
-        rows[cells] += down
-        cols[cells] += across
-        found[cells] = True
-    return rows, cols
+    padded = np.pad(preferred, [(0, -side % step) for side in preferred.shape])
+    cells = rearrange(
+        padded, "(row down) (col across) -> row col (down across)", down=step, across=step
+    )
+    down, across = np.divmod(cells.argmax(axis=-1), step)
+    rows, cols = step * np.indices(down.shape)
+    return rows + down, cols + across
 
 
-def _read(
+def _read_once(
     scene: Scene, labels: NDArray[Any], step: int, bands: NDArray[Any]
 ) -> tuple[NDArray[Any], dict[int, NDArray[Any]]]:
     """Return every ``step``-th pixel of three bands, and each class's mean stored spectrum."""
-    places = np.flatnonzero(labels)
-    classes, rng = labels.ravel()[places], np.random.default_rng(0)
-    chosen = np.zeros(labels.shape, bool)
+    places = np.random.default_rng(0).permutation(np.flatnonzero(labels))
+    classes, chosen = labels.flat[places], np.zeros(labels.shape, bool)
     for key in np.unique(classes):
-        own = places[classes == key]
-        chosen.flat[rng.choice(own, min(len(own), SPECTRA_PER_CLASS), replace=False)] = True
+        chosen.flat[places[classes == key][:SPECTRA_PER_CLASS]] = True
     channels, spectra = [], []
     for rows in scene.strips():
         stored = scene.read(rows)
@@ -123,38 +115,3 @@ def _read(
     sample, owners = np.concatenate(spectra), labels[chosen]
     means = {int(key): sample[owners == key].mean(axis=0, dtype=float) for key in np.unique(owners)}
     return np.concatenate(channels), means
-
-
-def _panel(title: str, note: str, picture: NDArray[Any], *, lossy: bool = False) -> dict[str, Any]:
-    source = inline_picture(picture, lossy=lossy)
-    return {"title": title, "note": note, "source": source, "key": [], "ramp": None}
-
-
-def _mask_panel(
-    title: str, note: str, masks: Mapping[str, NDArray[Any]], colours: Mapping[str, Colour]
-) -> dict[str, Any]:
-    picture = np.full((*next(iter(masks.values())).shape, 3), 255)
-    for name, mask in masks.items():
-        picture[mask] = colours[name]
-    return _panel(title, note, picture) | {"key": [(name, _css(colours[name])) for name in masks]}
-
-
-def _confidence_panel(confidence: NDArray[Any], present: NDArray[np.bool_]) -> dict[str, Any]:
-    from matplotlib import colormaps
-
-    ramp = colormaps["magma"].resampled(32)
-    picture = np.where(present[..., None], ramp(confidence, bytes=True)[..., :3], _WHITE)
-    stops = ramp(np.linspace(0, 1, 9), bytes=True)[:, :3]
-    note = "The winning class's score, which is not a probability."
-    panel = _panel("Confidence", note, picture, lossy=present.size > _LOSSLESS_PIXELS)
-    return panel | {"ramp": ",".join(map(_css, stops))}
-
-
-def _painted(ids: NDArray[Any], colours: Mapping[int, Colour]) -> NDArray[Any]:
-    present = np.unique(ids)
-    table = np.array([colours.get(key, _WHITE) for key in present.tolist()])
-    return table[np.searchsorted(present, ids)]
-
-
-def _css(colour: Colour) -> str:
-    return "#{:02x}{:02x}{:02x}".format(*colour)

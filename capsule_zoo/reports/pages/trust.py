@@ -1,15 +1,13 @@
 """How far a run's accuracy can be trusted, in sentences."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 FEW_SAMPLES = 20
-_Z_95 = 1.959964
 _MOST_NAMES = 5
 
 
-def verdict(metrics: Mapping[str, Any]) -> str:
+def judge_accuracy(metrics: Mapping[str, Any]) -> str:
     """Return the audit's verdict on a scene, or the sampling error of a test on images."""
     test = metrics["test"]
     if "collapsed" in metrics:
@@ -23,7 +21,10 @@ def verdict(metrics: Mapping[str, Any]) -> str:
         return metrics["leakage"]["verdict"]
     if "audit" in metrics.get("failed", {}):
         return "The audit failed, so it is not known how much of this accuracy is due to nearness."
-    low, high = wilson_interval(test["overall_accuracy"], test["samples"])
+    from scipy.stats import binomtest
+
+    right = round(test["overall_accuracy"] * test["samples"])
+    low, high = binomtest(right, test["samples"]).proportion_ci(method="wilson")
     text = (
         f"On other images drawn like these {test['samples']:,}, this model's accuracy lies between "
         f"{low:.2%} and {high:.2%} (95% Wilson interval)."
@@ -34,18 +35,18 @@ def verdict(metrics: Mapping[str, Any]) -> str:
     return f"{text} Always answering the commonest class scores {commonest:.2%}."
 
 
-def cautions(metrics: Mapping[str, Any]) -> list[str]:
+def list_cautions(metrics: Mapping[str, Any]) -> list[str]:
     """Return what else a reader should know before quoting the accuracy."""
     test = metrics["test"]
     found = [f"No {what}: {cause}" for what, cause in metrics.get("failed", {}).items()]
     if test is None:
         return found
     if untested := [row["name"] for row in test["per_class"] if not row["samples"]]:
-        found.append(f"Not tested at all: {_listed(untested)}.")
+        found.append(f"Not tested at all: {_list_some(untested)}.")
     if few := [row["name"] for row in test["per_class"] if 0 < row["samples"] < FEW_SAMPLES]:
-        found.append(f"Tested on fewer than {FEW_SAMPLES} samples: {_listed(few)}.")
+        found.append(f"Tested on fewer than {FEW_SAMPLES} samples: {_list_some(few)}.")
     if missed := [row["name"] for row in test["per_class"] if row["accuracy"] == 0]:
-        found.append(f"Never recognised: {_listed(missed)}.")
+        found.append(f"Never recognised: {_list_some(missed)}.")
     if "refined" in metrics:
         found.append(
             "The refiner is given the training labels and their places, so its figures are "
@@ -59,14 +60,6 @@ def cautions(metrics: Mapping[str, Any]) -> list[str]:
     return [*found, "This is one seed. capsule-zoo compare measures the spread over several."]
 
 
-def wilson_interval(accuracy: float, samples: int) -> tuple[float, float]:
-    """Return the 95% interval of a share of independent samples."""
-    pull = _Z_95**2 / samples
-    centre = (accuracy + pull / 2) / (1 + pull)
-    reach = math.sqrt(pull * accuracy * (1 - accuracy) + pull**2 / 4) / (1 + pull)
-    return max(0.0, centre - reach), min(1.0, centre + reach)
-
-
-def _listed(names: Sequence[str]) -> str:
+def _list_some(names: Sequence[str]) -> str:
     more = len(names) - _MOST_NAMES
     return ", ".join(names[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")

@@ -15,8 +15,8 @@ from capsule_zoo._base.errors import InputError
 from capsule_zoo._base.yamlfiles import parse_value, plain
 from capsule_zoo.registry.config import COMPONENT_SECTIONS, Sections, merge, sections_from
 from capsule_zoo.registry.options import convert_option, option_key, settings_from
-from capsule_zoo.reports.comparison_tables import UNSET, format_varied_value
-from capsule_zoo.runs.request import command_words, layers_from_arguments
+from capsule_zoo.reports.comparison_tables import UNSET, format_varied
+from capsule_zoo.runs.flags import command_words, layers_from_arguments
 from capsule_zoo.sources.opening import DataSettings
 from capsule_zoo.training.settings import TrainSettings
 
@@ -57,10 +57,7 @@ class Variant:
     @property
     def name(self) -> str:
         """Such as ``routing=em, epochs=5``."""
-        return (
-            ", ".join(f"{k}={format_varied_value(v)}" for k, v in self.options.items())
-            or "as given"
-        )
+        return ", ".join(f"{k}={format_varied(v)}" for k, v in self.options.items()) or "as given"
 
     @property
     def seed(self) -> int:
@@ -77,7 +74,7 @@ class Variant:
         """A file name that no other variant has, even where letter case is ignored."""
         slug = re.sub(r"[^a-z0-9._]+", "-", self.name.lower()).strip("-")
         is_whole = all(
-            re.fullmatch(r"[a-z0-9]+([.-][a-z0-9]+)*", format_varied_value(v))
+            re.fullmatch(r"[a-z0-9]+([.-][a-z0-9]+)*", format_varied(v))
             for v in self.options.values()
         )
         if is_whole and len(slug) <= _LONGEST_FOLDER:
@@ -156,14 +153,14 @@ class Request:
                 words += [f"--{flag}", arguments.pop(flag)]
         words += command_words(merge(*layers_from_arguments(arguments)))
         for key, values in self.vary.items():
-            words += ["--vary", f"{key}={','.join(map(format_varied_value, values))}"]
+            words += ["--vary", f"{key}={','.join(map(format_varied, values))}"]
         return shlex.join([*words, "--seeds", str(self.seeds)])
 
     def _variant(self, options: dict[str, Any]) -> Variant:
         return Variant(options, merge(*layers_from_arguments(_with(self.arguments, options))))
 
     def _require_variable(self, key: str, values: list[Any]) -> None:
-        texts = [format_varied_value(value).lower() for value in values]
+        texts = [format_varied(value).lower() for value in values]
         if not values or len(set(texts)) < len(texts):
             raise InputError(f"--vary {key}: list each value once, as in {_EXAMPLE}.")
         if key in ("seed", "train.seed"):

@@ -1,0 +1,81 @@
+"""A map in the formats that are not made for GIS: NumPy, HDF5 and PNG."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryFile
+
+import numpy as np
+
+from capsule_zoo._base.errors import InputError, notice
+from capsule_zoo._base.files import WRITER, atomic_path, begins_with
+from capsule_zoo.maps.colours import palette
+from capsule_zoo.maps.raster import Raster
+
+# A .npy header has no room for a name, so a map is known by an order of keys and a length that
+# NumPy reads but never writes.
+_NPY_HEADER_BYTES = 310
+_NPY_START = b"\x93NUMPY\x01\x00" + _NPY_HEADER_BYTES.to_bytes(2, "little") + b"{'shape': "
+_HDF5_STRIP_ROWS = 64
+
+is_npy_map = begins_with(re.escape(_NPY_START))
+is_png_map = begins_with(rb"\x89PNG.*iTXtclass_names\0{5}\{")
+
+
+def is_hdf5_map(path: Path) -> bool:
+    """Whether ``open_hdf5`` wrote this, and nothing was added since."""
+    import h5py
+
+    with h5py.File(path) as file:
+        return bool(file.attrs.get("writer") == f"{WRITER} predict" and len(file) == 3)
+
+
+@contextmanager
+def open_npy(path: Path, raster: Raster) -> Iterator[Raster]:
+    """Write the values alone."""
+    header = f"{raster.shape}, 'fortran_order': False, 'descr': '{raster.dtype.str}', }}"
+    with atomic_path(path) as temporary, temporary.open("w+b") as file:
+        file.write((_NPY_START + header.encode()).ljust(_NPY_HEADER_BYTES + 9) + b"\n")
+        yield raster.keep_in(file)
+
+
+@contextmanager
+def open_hdf5(path: Path, raster: Raster) -> Iterator[Raster]:
+    """Write the values with their georeference, and the classes' ids and names."""
+    import h5py
+
+    scene, name = raster.scene, "scores" if raster.scores else "labels"
+    attributes = {"nodata": raster.nodata, "crs": scene.crs, "transform": scene.transform}
+    with atomic_path(path) as temporary, TemporaryFile(dir=temporary.parent) as tiles:
+        yield raster.keep_in(tiles)
+        # Through a Python file, a full disk is an OSError and no failure inside HDF5's clean-up.
+        with temporary.open("w+b") as output, h5py.File(output, "w") as file:
+            file.attrs["writer"] = f"{WRITER} predict"
+            values = file.create_dataset(name, raster.shape, raster.dtype)
+            for rows, strip in raster.read_strips(_HDF5_STRIP_ROWS):
+                values[rows] = strip
+            values.attrs.update({k: v for k, v in attributes.items() if v is not None})
+            file["class_ids"] = list(raster.names)
+            file["class_names"] = np.array(list(raster.names.values()), h5py.string_dtype())
+
+
+@contextmanager
+def open_png(path: Path, raster: Raster) -> Iterator[Raster]:
+    """Write the ids themselves: as palette indices, or as 16-bit grey if one is above 255."""
+    from PIL import Image, PngImagePlugin
+
+    if not raster.indexed:
+        raise InputError(f"{path}: a PNG holds ids up to 65,535 only. Write a .tif instead.")
+    with atomic_path(path) as temporary, TemporaryFile(dir=temporary.parent) as tiles:
+        yield raster.keep_in(tiles)
+        _, ids = next(raster.read_strips(raster.shape[0]))
+        image, colours = Image.fromarray(ids), palette(raster.names)
+        if raster.dtype.itemsize == 1:
+            image.putpalette([level for i in range(256) for level in colours.get(i, (0, 0, 0))])
+        else:
+            notice("With ids above 255 the PNG is 16-bit grey and looks dark; a .tif has colours.")
+        text = PngImagePlugin.PngInfo()
+        text.add_itxt("class_names", json.dumps(raster.names, ensure_ascii=False))
+        image.save(temporary, "PNG", pnginfo=text, transparency=0)
