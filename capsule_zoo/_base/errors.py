@@ -2,7 +2,8 @@
 
 import difflib
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 logger = logging.getLogger("capsule_zoo")
 
@@ -25,6 +26,21 @@ class RunError(RuntimeError):
 def notice(message: str) -> None:
     """Tell the user of an assumption or a fallback, through the ``capsule_zoo`` logger."""
     logger.warning("%s", message)
+
+
+@contextmanager
+def each_notice_once() -> Iterator[None]:
+    """Drop a notice that has been given before within the block."""
+    first: dict[str, logging.LogRecord] = {}
+
+    def is_new(record: logging.LogRecord) -> bool:
+        return first.setdefault(record.getMessage(), record) is record
+
+    logger.addFilter(is_new)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_new)
 
 
 def choices(given: str, valid: Iterable[str]) -> str:

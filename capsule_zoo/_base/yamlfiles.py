@@ -1,10 +1,11 @@
 """Reading and writing configs as YAML 1.2."""
 
 import io
+import os
 import re
 from collections.abc import Mapping
 from enum import Enum
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -114,8 +115,8 @@ def plain(value: Any) -> Any:
             raise InputError(f"it expands to more than {MOST_VALUES:,} values")
         if isinstance(item, Enum):
             return item.name
-        if isinstance(item, PurePath):
-            return str(item)
+        if isinstance(item, os.PathLike):
+            return os.fspath(item)
         if type(item).__module__ == "numpy":
             item = item.tolist()
         if isinstance(item, Mapping):

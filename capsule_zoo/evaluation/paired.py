@@ -8,6 +8,7 @@ from typing import Any
 from scipy import special
 
 from capsule_zoo.evaluation.audit import TELLING
+from capsule_zoo.evaluation.scoreboard import describe_better_baseline
 
 CONFIDENCE = 0.95
 
@@ -36,7 +37,7 @@ def paired_difference(values: Values, reference: Values) -> dict[str, Any] | Non
     return {"mean": mean, "low": low, "high": high, "pairs": count}
 
 
-def verdict(variants: Sequence[Mapping[str, Any]], *, same_splits: bool) -> str:
+def judge_variants(variants: Sequence[Mapping[str, Any]], *, same_splits: bool) -> str:
     """Say which variants are shown to differ from the first, and what limits that."""
     first, level = variants[0]["name"], f"{CONFIDENCE:.0%}"
     templates = {
@@ -50,16 +51,18 @@ def verdict(variants: Sequence[Mapping[str, Any]], *, same_splits: bool) -> str:
         names[_outcome(variant["difference"])].append(variant["name"])
     sentences = [f"{templates[key]}: {'; '.join(found)}." for key, found in names.items() if found]
     if not same_splits:
+        sentences.append("The variants differ in data or split, so only the seeds are shared.")
+    means = {v["name"]: {key: f["mean"] for key, f in v["figures"].items()} for v in variants}
+    best = max(means, key=lambda name: means[name].get("overall_accuracy", -1))
+    model = f"the best variant, {best}" if len(variants) > 1 else "the network"
+    sentences.append(describe_better_baseline(model, means[best]))
+    position = max(figures.get("position_only", 0) for figures in means.values())
+    if position > TELLING:
         sentences.append(
-            "The variants differ in their data or split, so only the seeds are shared."
-        )
-    position = [v["figures"].get("position_only", {}).get("mean", 0) for v in variants]
-    if max(position) > TELLING:
-        sentences.append(
-            f"Copying the nearest training label scores {max(position):.1%} without any spectrum, "
+            f"Copying the nearest training label scores {position:.1%} without any spectrum, "
             "which leaves little to tell models apart by; try fewer labels or --split blocks:50%."
         )
-    return " ".join(sentences)
+    return " ".join(filter(None, sentences))
 
 
 def _outcome(difference: Mapping[str, Any] | None) -> str:

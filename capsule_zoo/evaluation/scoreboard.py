@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from capsule_zoo.evaluation.metrics import Score
+from capsule_zoo.evaluation.metrics import FIGURES, Score
 
 BASELINE_TITLES = {
     "position_only": "Position only",
@@ -18,44 +18,38 @@ BASELINE_TITLES = {
 _LEAST_LEAD = 0.005
 
 
-def name_baseline(key: str) -> str:
-    """Return the title of an entry of the metrics' ``baselines``."""
-    return BASELINE_TITLES.get(key, key)
-
-
-def find_further_scores(metrics: Mapping[str, Any]) -> dict[str, Score]:
-    """Return the model's scores besides ``test``: with a refiner, and on further test sets."""
-    return {
-        key: value
-        for key, value in metrics.items()
-        if key != "test" and isinstance(value, Mapping) and "overall_accuracy" in value
-    }
-
-
 def list_scores(metrics: Mapping[str, Any]) -> dict[str, Score]:
     """Return every score of a tested run by its title: the model's first, then the baselines'."""
     scores = {metrics["model"]: metrics["test"]}
-    for key, score in find_further_scores(metrics).items():
+    for key, score in _find_further_scores(metrics).items():
         scores["With the refiner" if key == "refined" else f"Test set “{key}”"] = score
     for key, score in metrics.get("baselines", {}).items():
-        scores[name_baseline(key) + (", on a sample" if score.get("subsampled") else "")] = score
+        title = BASELINE_TITLES.get(key, key)
+        scores[f"{title}, on a sample" if score.get("subsampled") else title] = score
     return scores
 
 
-def describe_better_baseline(name: str, accuracy: float, baselines: Mapping[str, float]) -> str:
-    """Say which baseline that reads the spectra beats the model ``name``; nothing if none does."""
-    rivals = {key: value for key, value in baselines.items() if key != "position_only"}
-    best = max(rivals, key=rivals.__getitem__, default=None)
-    if best is None or rivals[best] < accuracy + _LEAST_LEAD:
+def list_figures(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the numbers that runs are compared by, the other scores as overall accuracies."""
+    others = _find_further_scores(metrics) | metrics.get("baselines", {})
+    figures = {key: metrics["test"][key] for key in FIGURES}
+    figures |= {key: score["overall_accuracy"] for key, score in others.items()}
+    return figures | {"train_seconds": metrics.get("train_seconds")}
+
+
+def describe_better_baseline(model: str, figures: Mapping[str, Any]) -> str:
+    """Say which baseline that reads the spectra beats the model; nothing if none does."""
+    rivals = [key for key in BASELINE_TITLES if key in figures and key != "position_only"]
+    best = max(rivals, key=figures.__getitem__, default=None)
+    if best is None or figures[best] < figures["overall_accuracy"] + _LEAST_LEAD:
         return ""
     return (
-        f"A simpler model does better here: {name_baseline(best)} scores {rivals[best]:.1%}, "
-        f"and {name} {accuracy:.1%}."
+        f"A simpler model does better here: {BASELINE_TITLES[best]} scores {figures[best]:.1%}, "
+        f"against {figures['overall_accuracy']:.1%} for {model}."
     )
 
 
-def compare_with_baselines(metrics: Mapping[str, Any]) -> str:
-    """Return ``describe_better_baseline`` for a tested run."""
-    baselines = {key: s["overall_accuracy"] for key, s in metrics.get("baselines", {}).items()}
-    accuracy = metrics["test"]["overall_accuracy"]
-    return describe_better_baseline(metrics["model"], accuracy, baselines)
+def _find_further_scores(metrics: Mapping[str, Any]) -> dict[str, Score]:
+    """Return the model's scores besides ``test``: with a refiner, and on further test sets."""
+    others = {k: v for k, v in metrics.items() if k != "test" and isinstance(v, Mapping)}
+    return {key: dict(score) for key, score in others.items() if "overall_accuracy" in score}

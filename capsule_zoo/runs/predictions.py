@@ -13,8 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capsule_zoo._base.files import Claim, begins_with, write_text
+from capsule_zoo._base.text import as_spreadsheet_text
 from capsule_zoo.images import ImageSet
-from capsule_zoo.maps import confidence_writer, map_writer, pixel_area
+from capsule_zoo.maps.area import pixel_area
+from capsule_zoo.maps.writers import map_writer
 from capsule_zoo.runs.classifier import Classifier
 from capsule_zoo.scenes.inference import Tile
 from capsule_zoo.scenes.scene import Scene
@@ -45,7 +47,7 @@ def write_maps(
     with ExitStack() as stack:
         classes, scores = stack.enter_context(map_writer(request.out, *legend)), None
         if request.confidence is not None:
-            scores = stack.enter_context(confidence_writer(request.confidence, *legend))
+            scores = stack.enter_context(map_writer(request.confidence, *legend, scores=True))
         for tile in tiles:
             ids = tile.best_ids(classifier.class_ids)
             classes.write(tile.rows, tile.cols, ids)
@@ -70,8 +72,9 @@ def write_table(
     writer = csv.writer(text)
     writer.writerow(["image", "class", "name", *(f"score_{i}" for i in classifier.class_ids)])
     for name, key, row in zip(images.names or range(len(images)), ids, scores, strict=True):
-        label = _as_text(classifier.class_names.get(key, ""))
-        writer.writerow([_as_text(str(name)), key, label, *(f"{value:.6f}" for value in row)])
+        label = as_spreadsheet_text(classifier.class_names.get(key, ""))
+        image = as_spreadsheet_text(str(name))
+        writer.writerow([image, key, label, *(f"{value:.6f}" for value in row)])
     write_text(out, text.getvalue())
     return {"classes": _count_classes(classifier, Counter(ids), "images")}
 
@@ -79,8 +82,3 @@ def write_table(
 def _count_classes(classifier: Classifier, counts: Counter[int], unit: str) -> list[dict[str, Any]]:
     names = classifier.class_names
     return [{"id": key, "name": names.get(key), unit: counts[key]} for key in classifier.class_ids]
-
-
-def _as_text(cell: str) -> str:
-    """Keep a spreadsheet from running a name as a formula."""
-    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

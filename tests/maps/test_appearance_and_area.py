@@ -3,8 +3,9 @@ import pytest
 from PIL import Image
 from scipy.spatial.distance import pdist
 
-from capsule_zoo.maps import palette, pixel_area, save_map_figure
-from capsule_zoo.maps.colours import _to_lab
+from capsule_zoo.maps.area import pixel_area
+from capsule_zoo.maps.colours import _to_lab, palette
+from capsule_zoo.maps.figure import save_map_figure
 from capsule_zoo.scenes.georeference import crs_from_epsg
 from support.scenes import make_scene
 

@@ -7,7 +7,8 @@ import pytest
 from PIL import Image
 
 from capsule_zoo._base.errors import InputError
-from capsule_zoo.maps import check_map_path, confidence_writer, map_writer, palette
+from capsule_zoo.maps.colours import palette
+from capsule_zoo.maps.writers import list_map_outputs, map_writer
 from capsule_zoo.scenes import open_scene
 from capsule_zoo.scenes.georeference import crs_from_epsg
 from capsule_zoo.scenes.windows import blocks
@@ -28,8 +29,7 @@ def write(path, scene, class_ids=(1, 2, 5, 9), names=None, *, scores=False):
     if scores:
         values = rng.random((*grid, len(class_ids)), np.float32)
         values[3, 4] = np.nan
-    opener = confidence_writer if scores else map_writer
-    with opener(path, scene, class_ids, names or {}) as writer:
+    with map_writer(path, scene, class_ids, names or {}, scores=scores) as writer:
         for block in reversed(list(blocks(*grid, 10))):
             writer.write(*block, values[block])
     return values
@@ -53,8 +53,7 @@ def read(path):
 
 @pytest.mark.parametrize("suffix", [".npy", ".h5", ".png", ".tif", ".hdr"])
 @pytest.mark.parametrize("class_ids", [(1, 2, 5, 9), (3, 255, 256, 4000), (7, 100_000)])
-def test_maps_hold_the_users_ids(tmp_path, monkeypatch, suffix, class_ids):
-    monkeypatch.setattr("capsule_zoo.maps.raster._STRIP_BYTES", 200)
+def test_maps_hold_the_users_ids(tmp_path, suffix, class_ids):
     path, scene = tmp_path / f"map{suffix}", make_scene(rows=270, cols=13, bands=2)
     if suffix == ".png" and max(class_ids) > 65_535:
         with pytest.raises(InputError, match="65,535"):
@@ -158,10 +157,10 @@ def test_a_tile_that_does_not_fit_is_an_error(tmp_path):
 
 def test_what_cannot_be_written_is_refused_first(tmp_path):
     with pytest.raises(InputError, match=r"\.tif"):
-        check_map_path(tmp_path / "map.jpg")
+        list_map_outputs(tmp_path / "map.jpg")
     with pytest.raises(InputError, match="scores"):
-        check_map_path(tmp_path / "scores.png", confidence=True)
+        list_map_outputs(tmp_path / "scores.png", scores=True)
     with pytest.raises(InputError, match="sheared"):
-        check_map_path(tmp_path / "map.hdr", scene=make_scene(transform=(0, 1, 0.5, 0, 0, -1)))
+        write(tmp_path / "map.hdr", make_scene(transform=(0, 1, 0.5, 0, 0, -1)))
     with pytest.raises(InputError, match="coordinate system"):
-        check_map_path(tmp_path / "map.tif", scene=make_scene(crs="nonsense"))
+        write(tmp_path / "map.tif", make_scene(crs="nonsense"))

@@ -13,7 +13,7 @@ from matplotlib.text import Text
 from PIL import Image
 
 import capsule_zoo as cz
-from capsule_zoo.reports.figures.subject import open_subject
+from capsule_zoo.reports.figures import open_subject
 from support.scenes import make_scene, write_scene
 
 PICTURES = ["reconstructions", "perturbations", "couplings", "votes", "band-importance"]
@@ -51,9 +51,9 @@ def test_the_functions_return_figures(explained_images, name):
     assert any("image 4" in text.get_text() for text in figure.findobj(Text))
 
 
-def test_the_default_samples_are_one_test_pixel_of_each_class(explained_scene, awkward_names):
+def test_the_default_samples_are_one_test_pixel_of_each_class(explained_scene):
     subject = open_subject(explained_scene.folder)
-    assert subject.truths == [*awkward_names.values()]
+    assert subject.truths == [[1], [2], [5], [9]]
     assert np.load(explained_scene.folder / "split.npz")["test"][*np.transpose(subject.pool)].all()
     middle, (row, col) = subject.inputs.shape[2] // 2, subject.pool[0]
     np.testing.assert_array_equal(
@@ -67,11 +67,11 @@ def test_other_data_needs_no_labels(explained_scene, explained_images, tmp_path)
     cube[2:] = 9
     other = write_scene(tmp_path / "other.h5", replace(scene, cube=cube))
     subject = open_subject(explained_scene.folder, other)
-    assert len(subject.pool) == 2 * 31 and subject.truths == [None] * 10
+    assert len(subject.pool) == 2 * 31 and subject.truths == [[]] * 10
     figure = cz.reports.plot_band_importance(explained_scene.folder, other)
     assert figure.axes[1].get_xlabel() == "wavelength (nm)"
-    np.savez(tmp_path / "new.npz", images=np.ones((5, 9, 12, 3), np.uint8))
-    assert open_subject(explained_images.folder, tmp_path / "new.npz").truths == [None] * 5
+    np.savez(tmp_path / "new.npz", images=np.full((5, 9, 12, 3), 200, np.uint8))
+    assert open_subject(explained_images.folder, tmp_path / "new.npz").truths == [[]] * 5
 
 
 @pytest.mark.parametrize(

@@ -14,22 +14,26 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from PIL import Image
-from scipy.stats import binomtest
 
+import capsule_zoo as cz
 from capsule_zoo.evaluation.metrics import score
 from capsule_zoo.images import ImageSet
-from capsule_zoo.maps import palette
+from capsule_zoo.maps.colours import palette
 from capsule_zoo.reports.bands import BandAxis
 from capsule_zoo.reports.pages import scene_exhibits as exhibits_module
 from capsule_zoo.reports.pages import trust
 from capsule_zoo.reports.pages.charts import Axis, Line, line_chart
 from capsule_zoo.reports.pages.comparison import write_comparison_report
-from capsule_zoo.reports.pages.image_exhibits import image_exhibits
+from capsule_zoo.reports.pages.image_exhibits import lay_out_images
 from capsule_zoo.reports.pages.run import write_run_report
-from capsule_zoo.reports.pages.scene_exhibits import scene_exhibits, shown_pixels
+from capsule_zoo.reports.pages.scene_exhibits import choose_shown_pixels, lay_out_scene
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.splits.split import Split
 from support.scenes import make_scene
+
+
+def lay_out(exhibits):
+    return lay_out_scene(SimpleNamespace(class_ids=()), **exhibits)
 
 
 def decoded(source):
@@ -57,7 +61,7 @@ def page_of(path, run, exhibits):
         path,
         metrics=metrics | {"test": found if test.any() else None},
         history=[{"epoch": 1, "loss": 0.0, "train_accuracy": 1.0}],
-        classifier=SimpleNamespace(config={"command": "capsule-zoo train"}),
+        classifier=cz.load(run),
         exhibits=exhibits,
     )
     return path.read_text("utf-8")
@@ -68,25 +72,25 @@ def test_maps_show_the_right_pixels_in_the_legends_colours():
     predicted = np.maximum(scene.labels, 1)
     predicted[2, 4] = predicted[2, 5] = 9  # A test pixel and a training pixel.
     given = exhibits_of(scene, predicted)
-    found = scene_exhibits(**given)
-    panels = {panel["title"]: decoded(panel["source"]) for panel in found["panels"]}
-    for (key, _, css), colour in zip(found["legend"], palette([1, 2, 5, 9]).values(), strict=True):
-        assert bytes.fromhex(css[1:]) == bytes(colour)
-        np.testing.assert_array_equal((panels["Labels"] == colour).all(-1), scene.labels == key)
-        np.testing.assert_array_equal((panels["Prediction"] == colour).all(-1), predicted == key)
-    assert np.argwhere(panels["Errors"][..., 1] == 0).tolist() == [[2, 4]]
-    np.testing.assert_array_equal(panels["Split"][..., 0] < 50, given["split"].train)
+    found = lay_out(given)
+    panels = {name: decoded(source) for name, source in found["pictures"].items()}
+    for key, colour in palette([1, 2, 5, 9]).items():
+        assert bytes.fromhex(found["colours"][key][1:]) == bytes(colour)
+        np.testing.assert_array_equal((panels["labels"] == colour).all(-1), scene.labels == key)
+        np.testing.assert_array_equal((panels["predicted"] == colour).all(-1), predicted == key)
+    assert np.argwhere(panels["predicted_errors"][..., 1] == 0).tolist() == [[2, 4]]
+    np.testing.assert_array_equal(panels["split"][..., 0] < 50, given["split"].train)
 
 
 def test_spectra_and_false_colour_do_not_depend_on_the_strips(monkeypatch):
     scene = make_scene(noise=0, scale=0.5, offset=-10.0)
     monkeypatch.setattr(exhibits_module, "LONGEST_SIDE", 11)
-    monkeypatch.setattr(exhibits_module, "line_chart", lambda title, label, lines: lines)
-    whole = scene_exhibits(**exhibits_of(scene))
+    monkeypatch.setattr(exhibits_module, "line_chart", lambda lines: lines)
+    whole = lay_out(exhibits_of(scene))
     monkeypatch.setattr(Scene, "strips", lambda _: (slice(r, r + 2) for r in range(0, 24, 2)))
-    in_strips = scene_exhibits(**exhibits_of(scene))
-    assert in_strips["panels"] == whole["panels"]
-    assert {decoded(panel["source"]).shape for panel in whole["panels"]} == {(8, 11, 3)}
+    in_strips = lay_out(exhibits_of(scene))
+    assert in_strips["pictures"] == whole["pictures"]
+    assert {decoded(source).shape for source in whole["pictures"].values()} == {(8, 11, 3)}
     for key, line in zip((1, 2, 5, 9), in_strips["spectra"], strict=True):
         np.testing.assert_allclose(line.y, scene.cube[scene.labels == key][0] * 0.5 - 10)
 
@@ -95,8 +99,8 @@ def test_pixels_without_data_are_white_and_do_not_flatten_the_stretch():
     scene = make_scene()
     cube = scene.cube.astype(np.float32)
     cube[:, :5], scene.labels[:, :5] = -9999, 0
-    found = scene_exhibits(**exhibits_of(replace(scene, cube=cube, nodata=-9999)))
-    picture = decoded(found["panels"][0]["source"])
+    found = lay_out(exhibits_of(replace(scene, cube=cube, nodata=-9999)))
+    picture = decoded(found["pictures"]["false_colour"])
     assert (picture[:, :5] == 255).all()
     assert picture[:, 5:].min() == 0 and np.median(picture[:, 5:]) < 128
 
@@ -112,7 +116,7 @@ def test_a_large_noisy_scene_gives_a_small_page(explained_scene, tmp_path):
 
 @given(arrays(bool, array_shapes(min_dims=2, max_dims=2, max_side=12)), st.integers(1, 5))
 def test_each_cell_is_shown_by_a_labelled_pixel_of_its_own(labelled, step):
-    rows, cols = shown_pixels(labelled, step)
+    rows, cols = choose_shown_pixels(labelled, step)
     for down, across in np.ndindex(rows.shape):
         cell = labelled[down * step : (down + 1) * step, across * step : (across + 1) * step]
         assert (rows[down, across] // step, cols[down, across] // step) == (down, across)
@@ -148,7 +152,7 @@ def test_galleries_rank_images_that_show_two_objects():
     images = ImageSet(np.zeros((3, 2, 300, 5), np.uint8), [[2, 0], [0, 1], [1, 2]])
     scores = np.array([[0.9, 0.1, 0.8], [0.9, 0.4, 0.5], [0.9, 0.8, 0.1]])
     classifier = SimpleNamespace(class_ids=(4, 5, 7), class_names={4: "a", 5: "b"})
-    mistakes, successes = (g["cards"] for g in image_exhibits(classifier, images, scores))
+    mistakes, successes = lay_out_images(classifier, images, scores).values()
     assert [(card["index"], card["truth"], card["mistaken_for"]) for card in mistakes] == [
         (2, "b + class 7", "a + b"),
         (1, "a + b", "a + class 7"),
@@ -157,27 +161,21 @@ def test_galleries_rank_images_that_show_two_objects():
     assert decoded(successes[0]["source"]).shape == (100, 2, 3)
 
 
-@given(st.integers(1, 20_000), st.floats(0, 1))
-def test_the_interval_is_wilsons(samples, share):
-    right = round(share * samples)
-    expected = binomtest(right, samples).proportion_ci(method="wilson")
-    assert trust.wilson_interval(right / samples, samples) == pytest.approx(expected, abs=1e-6)
-
-
 def test_cautions_name_the_classes_that_are_barely_tested():
     test = score([1] * 30 + [2] * 3, [1] * 33, {1: "maize", 2: "oats", 3: "rye"})
-    assert trust.cautions({"test": test})[:3] == [
+    assert trust.list_cautions({"test": test})[:3] == [
         "Not tested at all: rye.",
         "Tested on fewer than 20 samples: oats.",
         "Never recognised: oats.",
     ]
-    assert "commonest class scores 90.91%" in trust.verdict({"test": test})
+    verdict = trust.judge_accuracy({"test": test})
+    assert "between 76.43% and 96.86%" in verdict and "commonest class scores 90.91%" in verdict
 
 
 @given(st.lists(st.floats(-1e9, 1e9, width=32) | st.just(np.nan), min_size=1), st.booleans())
 def test_an_axis_holds_every_value_and_its_ticks_differ(values, whole):
     values = np.round(values, 0 if whole else 9)
-    axis = Axis.around(values, whole=whole)
+    axis = Axis(values, whole=whole)
     places = axis.place(values)[np.isfinite(values)]
     assert ((places >= 0) & (places <= 100)).all()
     assert len({text for _, text in axis.ticks}) == len(axis.ticks) > 1
@@ -187,7 +185,7 @@ def test_lines_break_at_bad_bands_and_follow_the_wavelengths():
     wavelengths, good = np.array([500, 400, 600, 700, 800]), np.arange(5) != 2
     axis = BandAxis(make_scene(bands=5, wavelengths=wavelengths, good_bands=good))
     heights = axis.line(np.array([1, 0, 99, 3, 4]))
-    chart = line_chart("", axis.label, [Line("", "red", axis.x, heights)])
+    chart = line_chart([Line("", axis.x, heights)])
     assert chart["lines"][0]["path"] == "M0 100h0L25 75M75 25h0L100 0"
 
 

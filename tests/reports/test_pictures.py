@@ -6,19 +6,20 @@ import torch
 from torch import nn
 
 import capsule_zoo as cz
-from capsule_zoo.reports.figures import band_importance as importance
-from capsule_zoo.reports.figures import votes
+from capsule_zoo.reports.figures import band_importance, open_subject, votes
 from capsule_zoo.reports.figures.couplings import draw_couplings, record_routing
 from capsule_zoo.reports.figures.decoding import draw_perturbations, draw_reconstructions
-from capsule_zoo.reports.figures.subject import NotApplicableError, Subject, open_subject
+from capsule_zoo.reports.figures.image_subject import ImageSubject
+from capsule_zoo.reports.figures.scene_subject import SceneSubject
+from capsule_zoo.reports.figures.subject import NotApplicableError
 from capsule_zoo.runs.classifier import ImageClassifier, TrainingImages
 from capsule_zoo.scenes.scene import Scene
 
 
-def subject_of(network, inputs, **more):
+def subject_of(network, inputs, kind=ImageSubject, **more):
     ids = range(network.num_classes)
     classifier = ImageClassifier(torch.nn.Identity(), network, ids, {}, {}, TrainingImages()).eval()
-    return Subject(classifier, inputs, ["here"] * len(inputs), [None] * len(inputs), **more)
+    return kind(classifier, inputs, ["here"] * len(inputs), [[]] * len(inputs), **more)
 
 
 def capsules(objects=1, **parts):
@@ -53,7 +54,7 @@ class Watcher(nn.Module):
 def test_covering_finds_the_pixel_that_decides():
     image = torch.zeros(1, 1, 9, 12)
     image[0, 0, 8, 3] = image[0, 0, 2, 9] = 1
-    lost = votes.lead_lost(subject_of(Watcher((1, 9, 12), (0, 8, 3)), image), 0)
+    lost = votes.measure_lead_lost(subject_of(Watcher((1, 9, 12), (0, 8, 3)), image), 0)
     assert lost[8, 3] == lost.max() == pytest.approx(np.tanh(0.5))
     assert not lost[:7].any() and not lost[:, 5:].any()
 
@@ -65,8 +66,12 @@ def test_band_importance_finds_the_band_that_nothing_replaces():
     pool = [(row, col) for row in range(30) for col in (4, 9)]
 
     def lost(band):
-        subject = subject_of(Watcher((5, 1, 1), (band, 0, 0)), [], scene=scene, pool=pool)
-        return importance.lead_lost(subject, [np.array([b]) for b in range(4)]).mean(axis=1)
+        subject = subject_of(
+            Watcher((5, 1, 1), (band, 0, 0)), [], SceneSubject, scene=scene, pool=pool
+        )
+        return band_importance.measure_lead_lost(subject, [np.array([b]) for b in range(4)]).mean(
+            axis=1
+        )
 
     alone, twinned = lost(1), lost(2)
     assert alone[1] > 0.5 and not alone[[0, 2, 3]].any()
@@ -75,15 +80,15 @@ def test_band_importance_finds_the_band_that_nothing_replaces():
 
 def test_votes_by_position_add_up_to_the_winning_capsule():
     subject = capsules()
-    found = votes.votes_by_position(subject, 1)
+    found = votes.map_votes(subject, 1)
     assert found.shape == (3, 4)
     assert found.sum() ** 2 / (1 + found.sum() ** 2) == pytest.approx(
-        float(subject.scores(subject.inputs)[1].max()), rel=1e-4
+        float(subject.score(subject.inputs)[1].max()), rel=1e-4
     )
     with torch.no_grad():
         by_place = subject.classifier.network.layers[-1].weight.unflatten(0, (2, 3, 4))
         by_place[:, :2] = by_place[:, :, 2:] = by_place[:, :, 0] = 0
-    assert np.argwhere(votes.votes_by_position(subject, 1)).tolist() == [[2, 1]]
+    assert np.argwhere(votes.map_votes(subject, 1)).tolist() == [[2, 1]]
 
 
 def test_the_couplings_drawn_are_those_of_each_pass():
@@ -104,7 +109,7 @@ def test_every_routing_shows_the_couplings_that_it_used(routing):
     subject = capsules(routing=routing)
     shown = [*record_routing(subject, 0).couplings.values()]
     with subject.classifier.network.layers[-1].recording() as record:
-        subject.scores(subject.inputs[:1])
+        subject.score(subject.inputs[:1])
     np.testing.assert_array_equal(shown[-1], record.routed.couplings[0])
     assert len(shown) >= len(record.passes)
 
@@ -154,10 +159,10 @@ def test_pictures_that_do_not_apply_say_why():
     plain = subject_of(Watcher((1, 3, 3), (0, 1, 1)), torch.rand(1, 1, 3, 3))
     for draw, subject, reason in [
         (draw_couplings, capsules(routing=Mute), "neither returns couplings"),
-        (draw_perturbations, capsules(decoder="none"), "--decoder mlp"),
+        (draw_perturbations, capsules(decoder="none"), "--decoder"),
         (draw_reconstructions, plain, "no capsules"),
         (draw_couplings, plain, "no capsules"),
-        (importance.draw_band_importance, plain, "no spectrum"),
+        (band_importance.draw_band_importance, plain, "no spectrum"),
     ]:
         with pytest.raises(NotApplicableError, match=reason):
             draw(subject)

@@ -10,8 +10,8 @@ from capsule_zoo.reports.figures.image_subject import ImageSubject
 from capsule_zoo.reports.figures.scene_subject import SceneSubject
 from capsule_zoo.reports.figures.subject import MOST_SHOWN, Sample, Subject
 from capsule_zoo.runs.saved import load
+from capsule_zoo.runs.tasks import find_task_class
 from capsule_zoo.runs.tasks.images import ImageTask
-from capsule_zoo.runs.tasks.opening import reopen_task
 from capsule_zoo.runs.tasks.scenes import SceneTask
 
 FIGURES = {
@@ -31,7 +31,7 @@ def open_subject(
     if len(samples) > MOST_SHOWN:
         raise InputError(f"--sample is given {len(samples)} times. Give it {MOST_SHOWN} at most.")
     classifier = load(run)
-    task = reopen_task(classifier, {"data": data, **flags})
+    task = find_task_class(classifier).reopen(classifier, {"data": data, **flags})
     if is_own := task.was_learned_by(classifier):
         task = task.restore_split(run, classifier)
     return _SUBJECTS[type(task)].from_task(task, classifier, samples, is_own)

@@ -8,7 +8,7 @@ import numpy as np
 
 from capsule_zoo._base.files import StrPath
 from capsule_zoo._base.yamlfiles import format_yaml
-from capsule_zoo.evaluation.scoreboard import compare_with_baselines, list_scores
+from capsule_zoo.evaluation.scoreboard import describe_better_baseline, list_figures, list_scores
 from capsule_zoo.maps.colours import ORANGE
 from capsule_zoo.reports.pages import trust
 from capsule_zoo.reports.pages.charts import Line, line_chart
@@ -51,7 +51,7 @@ def write_run_report(
         verdict=trust.judge_accuracy(metrics),
         cautions=trust.list_cautions(metrics),
         scores=test and list_scores(metrics),
-        better_baseline=test and compare_with_baselines(metrics),
+        better_baseline=test and describe_better_baseline(metrics["model"], list_figures(metrics)),
         by_distance=distances and _chart_distances(distances),
         confusion=test and _shade_confusion(test),
         curves=history and _chart_history(history),

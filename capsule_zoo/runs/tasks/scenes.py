@@ -12,7 +12,8 @@ from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo._base.files import Claim, Output, StrPath, atomic_path
 from capsule_zoo.evaluation.audit import audit
 from capsule_zoo.evaluation.metrics import score
-from capsule_zoo.maps import check_map_path, list_map_outputs, save_map_figure
+from capsule_zoo.maps.figure import save_map_figure
+from capsule_zoo.maps.writers import list_map_outputs
 from capsule_zoo.models.assembly import Blueprint
 from capsule_zoo.registry.options import settings_from
 from capsule_zoo.runs.classifier import SceneClassifier
@@ -225,14 +226,8 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
 
     @staticmethod
     def list_outputs(request: PredictRequest) -> list[Output]:
-        out, confidence = request.out, request.confidence
-        check_map_path(out)
-        if confidence is None:
-            return list_map_outputs(out)
-        check_map_path(confidence, confidence=True)
-        if confidence.resolve() == out.resolve():
-            raise InputError(f"{out}: is given to both --out and --confidence. Name two files.")
-        return list_map_outputs(out) + list_map_outputs(confidence)
+        scores = list_map_outputs(request.confidence, scores=True) if request.confidence else []
+        return list_map_outputs(request.out) + scores
 
     def predict(
         self, job: Job[SceneClassifier], request: PredictRequest, claim: Claim

@@ -1,9 +1,11 @@
 """Whether a trained routing does anything: its couplings, dead capsules and changed predictions."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -42,9 +44,9 @@ def diagnose(network: Model, batches: Iterable[Tensor]) -> Diagnostics:
     children of every layer.
     """
     layers = _routed_layers(network)
-    iterative = [layer.routing for layer in layers if hasattr(layer.routing, "iterations")]
-    couplings, peaks = _Couplings(), dict.fromkeys(layers, torch.tensor(0.0))
-    flips = samples = 0
+    iterative: Any = [layer.routing for layer in layers if hasattr(layer.routing, "iterations")]
+    peaks = dict.fromkeys(layers, torch.tensor(0.0))
+    sums: Counter[str] = Counter()
 
     def note_peak(layer: RoutedLayer, arguments: tuple[Tensor | Capsules, ...]) -> None:
         activation = as_capsules(arguments[0]).activation.amax(dim=0).cpu()
@@ -56,59 +58,38 @@ def diagnose(network: Model, batches: Iterable[Tensor]) -> Diagnostics:
                 stack.enter_context(layer.register_forward_pre_hook(note_peak))
             recording = stack.enter_context(layers[-1].recording())
             predicted = network(inputs).scores.argmax(dim=1)
-        couplings.add(recording, len(inputs))
-        samples += len(inputs)
-        if iterative:
-            with _first_pass_only(iterative):
-                flips += int((network(inputs).scores.argmax(dim=1) != predicted).sum())
+        sums.update(_sum_couplings(recording, len(inputs)), samples=len(inputs))
+        with ExitStack() as stack:
+            for routing in iterative:
+                stack.callback(setattr, routing, "iterations", routing.iterations)
+                routing.iterations = 1
+            if iterative:
+                sums["flips"] += int((network(inputs).scores.argmax(dim=1) != predicted).sum())
+    means: dict[str, Any] = {name: total / sums["samples"] for name, total in sums.items()}
+    if "shares" in means:
+        means["spread"] = (means["squares"] - means["shares"] ** 2).clamp(min=0).sqrt().mean()
     peak = torch.cat([values.flatten() for values in peaks.values()])
     figures = {
-        **couplings.figures(),
-        "dead_capsules": float((peak < DEAD_BELOW).double().mean()),
-        "flip_rate": flips / samples if iterative else None,
+        "coupling_entropy": means.get("entropy", math.nan),
+        "input_dependence": means.get("spread", math.nan),
+        "dead_capsules": (peak < DEAD_BELOW).double().mean(),
+        "flip_rate": means.get("flips", math.nan),
     }
-    return {k: v if v is not None and math.isfinite(v) else None for k, v in figures.items()}
+    return {name: float(v) if math.isfinite(v) else None for name, v in figures.items()}
 
 
-class _Couplings:
-    """Running sums over samples of each child's couplings, made to sum to 1."""
-
-    def __init__(self) -> None:
-        self.samples = 0
-        self.entropy = self.total = self.squares = torch.zeros((), dtype=torch.float64)
-
-    def add(self, recording: Recording, samples: int) -> None:
-        found = recording.routed.couplings if recording.routed else None
-        if found is None and recording.passes:
-            found = recording.passes[-1]
-        if found is None or (parents := found.shape[-1]) < 2:
-            return
-        clipped = found.reshape(samples, -1, parents).double().clamp(min=0).cpu()
-        sums = clipped.sum(dim=-1, keepdim=True)
-        shares = torch.where(sums > 0, clipped / sums, 1 / parents)
-        entropy = torch.special.entr(shares).sum(dim=-1) / math.log(parents)
-        self.entropy = self.entropy + entropy.mean(dim=1).sum()
-        self.total = self.total + shares.sum(dim=0)
-        self.squares = self.squares + shares.square().sum(dim=0)
-        self.samples += samples
-
-    def figures(self) -> Diagnostics:
-        if not self.samples:
-            return {"coupling_entropy": None, "input_dependence": None}
-        variance = self.squares / self.samples - (self.total / self.samples).square()
-        return {
-            "coupling_entropy": float(self.entropy / self.samples),
-            "input_dependence": float(variance.clamp(min=0).sqrt().mean()),
-        }
-
-
-@contextmanager
-def _first_pass_only(routings: Sequence[nn.Module]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for routing in routings:
-            stack.callback(setattr, routing, "iterations", routing.iterations)
-            routing.iterations = 1  # type: ignore[assignment]
-        yield
+def _sum_couplings(recording: Recording, samples: int) -> dict[str, Any]:
+    """Make each child's couplings sum to 1, and add up their moments over the samples."""
+    found = recording.routed.couplings if recording.routed else None
+    if found is None and recording.passes:
+        found = recording.passes[-1]
+    if found is None or (parents := found.shape[-1]) < 2:
+        return {}
+    clipped = found.reshape(samples, -1, parents).double().clamp(min=0).cpu()
+    totals = clipped.sum(dim=-1, keepdim=True)
+    shares = torch.where(totals > 0, clipped / totals, 1 / parents)
+    entropy = torch.special.entr(shares).sum(dim=-1).mean(dim=1) / math.log(parents)
+    return {"entropy": entropy.sum(), "shares": shares.sum(0), "squares": shares.square().sum(0)}
 
 
 def _routed_layers(module: nn.Module) -> list[RoutedLayer]:

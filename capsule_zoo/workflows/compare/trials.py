@@ -12,7 +12,6 @@ from capsule_zoo.scenes.splits.split import parse_split
 from capsule_zoo.training.devices import choose_device
 from capsule_zoo.training.seeding import own_randomness
 from capsule_zoo.training.world import World
-from capsule_zoo.workflows.compare.code_digest import digest_code
 from capsule_zoo.workflows.compare.variants import Variant
 from capsule_zoo.workflows.train import plan_run
 
@@ -23,55 +22,48 @@ class Trial:
 
     Attributes:
         split: A digest of the data, and of which samples train and which are tested.
-        own_buffer: The buffer of its ``blocks:`` split, if that was left to follow its window.
-        code: A digest of each component's code.
+        fitted: The ``data`` options that were left open, and so follow this variant's model.
     """
 
+    variant: Variant
     config: dict[str, Any]
     split: str
-    own_buffer: int | None
-    code: dict[str, str]
+    fitted: dict[str, Any]
 
 
-def settle(variants: Sequence[Variant], progress: Progress) -> tuple[list[Trial], list[int | None]]:
-    """Refuse any variant that could not be trained and tested.
-
-    Returns each one's trial, and the buffer that it must be given so that all split alike.
-    """
+def try_variants(variants: Sequence[Variant], progress: Progress) -> list[Trial]:
+    """Refuse any variant that could not be trained and tested, and give all the same samples."""
     trials = []
     for done, variant in enumerate(variants):
         progress("Checking the variants", done, len(variants))
-        trials.append(_try(variant))
-    widest = max(trial.own_buffer or 0 for trial in trials)
-    buffers = [widest if 0 < (trial.own_buffer or 0) < widest else None for trial in trials]
-    for index, buffer in enumerate(buffers):
-        if buffer is not None:
-            notice(f"All variants get the buffer of the widest window, {buffer} pixels.")
-            trials[index] = _try(variants[index].with_option("data", "buffer", buffer))
-    return trials, buffers
+        trials.append(_try_variant(variant))
+    for option, choose in (("buffer", max), ("image_size", min)):
+        values = [trial.fitted[option] for trial in trials if option in trial.fitted]
+        for index, trial in enumerate(trials):
+            if option in trial.fitted and trial.fitted[option] != (shared := choose(values)):
+                notice(f"All variants get data.{option}={shared}, so that their samples are alike.")
+                trials[index] = _try_variant(trial.variant.with_option("data", option, shared))
+    return trials
 
 
-def _try(variant: Variant) -> Trial:
+def _try_variant(variant: Variant) -> Trial:
     try:
         world = World(choose_device(variant.device))
         with own_randomness(world.device):
             request = RunRequest.from_sections(variant.sections)
             plan = plan_run(open_task(request.source, world), request, world)
-            tested = plan.task.test_fingerprint
-            if tested is None:
+            if (tested := plan.task.test_fingerprint) is None:
+                name = plan.task.split_name
                 raise InputError(
-                    f"--split {plan.task.split_name}: leaves nothing to test, so there is nothing "
-                    "to compare. Use a split with a test side."
+                    f"--split {name}: has no test side, so there is nothing to compare."
                 )
             plan.cut_training_set()
     except InputError as error:
-        if not variant.options:
-            raise
-        raise InputError(f"With {variant.name}: {error}") from error
-    config = plan.config
-    follows = (
-        config["data"]["buffer"] is None and parse_split(config["data"]["split"]).kind == "blocks"
-    )
-    window = plan.job.classifier.input_shape[1]
-    code = digest_code(config["providers"])
-    return Trial(config, plan.task.fingerprint + tested, window if follows else None, code)
+        raise InputError(f"With {variant.name}: {error}" if variant.options else error) from error
+    data, fitted = plan.config["data"], {}
+    _, height, width = plan.job.classifier.input_shape
+    if data["buffer"] is None and parse_split(data["split"]).kind == "blocks":
+        fitted["buffer"] = height
+    if data["image_size"] and "image_size" not in variant.sections.get("data", {}):
+        fitted["image_size"] = [height, width]
+    return Trial(variant, plan.config, plan.task.fingerprint + tested, fitted)

@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-import os
+import math
 import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,13 +16,13 @@ from capsule_zoo._base.yamlfiles import parse_value, plain
 from capsule_zoo.registry.config import COMPONENT_SECTIONS, Sections, merge, sections_from
 from capsule_zoo.registry.options import convert_option, option_key, settings_from
 from capsule_zoo.reports.comparison_tables import UNSET, format_varied
-from capsule_zoo.runs.flags import command_words, layers_from_arguments
+from capsule_zoo.runs.request import command_words, layers_from_arguments
 from capsule_zoo.sources.opening import DataSettings
 from capsule_zoo.training.settings import TrainSettings
 
 DEFAULT_SEEDS = 3
 MOST_RUNS = 10_000
-_EXAMPLE = "--vary routing=dynamic,em,uniform"
+_EXAMPLE = "--vary routing.iterations=1,3,5"
 _LONGEST_FOLDER = 80
 
 
@@ -73,18 +73,15 @@ class Variant:
     def folder(self) -> str:
         """A file name that no other variant has, even where letter case is ignored."""
         slug = re.sub(r"[^a-z0-9._]+", "-", self.name.lower()).strip("-")
-        is_whole = all(
-            re.fullmatch(r"[a-z0-9]+([.-][a-z0-9]+)*", format_varied(v))
-            for v in self.options.values()
-        )
+        texts = map(format_varied, self.options.values())
+        is_whole = all(re.fullmatch(r"[a-z0-9]+([.-][a-z0-9]+)*", text) for text in texts)
         if is_whole and len(slug) <= _LONGEST_FOLDER:
             return slug
         return f"{slug[:_LONGEST_FOLDER]}-{hashlib.sha256(self.name.encode()).hexdigest()[:6]}"
 
     def with_option(self, section: str, option: str, value: Any) -> "Variant":
-        """Return the same variant with one more option set, unless ``value`` is None."""
-        layer = {} if value is None else {section: {option: value}}
-        return replace(self, sections=merge(self.sections, layer))
+        """Return the same variant with one more option set."""
+        return replace(self, sections=merge(self.sections, {section: {option: value}}))
 
 
 @dataclass(frozen=True)
@@ -112,23 +109,20 @@ class Request:
             varied[key] = [_storable(key, value) for value in values]
         count = self.seeds if seeds is None else convert_option(seeds, int, "--seeds")
         if count < 1:
-            raise InputError(
-                f"--seeds is the number of runs of each variant, and cannot be {count}."
-            )
+            raise InputError(f"--seeds counts the runs of each variant, and cannot be {count}.")
         return Request(self.arguments | given, self.vary | varied, count)
 
-    def variants(self) -> list[Variant]:
+    def list_variants(self) -> list[Variant]:
         """Return every combination of the varied values; the first is the reference."""
-        runs = self.seeds
         for key, values in self.vary.items():
             self._require_variable(key, values)
-            runs *= len(values)
-        if runs > MOST_RUNS:
+        if (runs := math.prod(map(len, self.vary.values()), start=self.seeds)) > MOST_RUNS:
             raise InputError(f"That would be {runs:,} runs. Vary less, or lower --seeds.")
-        combinations = itertools.product(*self.vary.values())
-        found = [
-            self._variant(dict(zip(self.vary, values, strict=True))) for values in combinations
-        ]
+        found = []
+        for values in itertools.product(*self.vary.values()):
+            options = dict(zip(self.vary, values, strict=True))
+            layers = layers_from_arguments(_add_varied(self.arguments, options))
+            found.append(Variant(options, merge(*layers)))
         # Varied config files may each name a seed.
         return [variant.with_option("train", "seed", found[0].seed) for variant in found]
 
@@ -145,7 +139,7 @@ class Request:
                 arguments[flag] = str(Path(name).absolute()) if Path(name).exists() else name
         return replace(self, arguments=arguments)
 
-    def command(self) -> str:
+    def format_command(self) -> str:
         """Return the command that makes this comparison."""
         arguments, words = dict(self.arguments), ["capsule-zoo", "compare"]
         for flag in ("config", "model"):
@@ -156,9 +150,6 @@ class Request:
             words += ["--vary", f"{key}={','.join(map(format_varied, values))}"]
         return shlex.join([*words, "--seeds", str(self.seeds)])
 
-    def _variant(self, options: dict[str, Any]) -> Variant:
-        return Variant(options, merge(*layers_from_arguments(_with(self.arguments, options))))
-
     def _require_variable(self, key: str, values: list[Any]) -> None:
         texts = [format_varied(value).lower() for value in values]
         if not values or len(set(texts)) < len(texts):
@@ -167,13 +158,12 @@ class Request:
             raise InputError(f"--vary {key}: every variant gets the same seeds. Use --seeds N.")
         # A file's options are there to be overridden, but a flag that is ignored is a mistake.
         others = {k: v[0] for k, v in self.vary.items() if k != key and v}
-        taken = _places(_with(self.arguments, others))
-        clash = key in self.arguments or any(taken & _places(_with({}, {key: v})) for v in values)
-        if clash:
+        taken = _list_places(self.arguments, others)
+        if key in self.arguments or any(taken & _list_places({}, {key: v}) for v in values):
             raise InputError(f"--vary {key}: that option is also set elsewhere. Give it once.")
 
 
-def _with(arguments: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+def _add_varied(arguments: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
     """Add varied values to ``train``'s arguments: dotted keys as ``--set``, the rest as flags."""
     combined = {**arguments, "options": dict(arguments.get("options", {}))}
     for key, value in options.items():
@@ -184,8 +174,9 @@ def _with(arguments: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str,
     return combined
 
 
-def _places(arguments: Mapping[str, Any]) -> set[tuple[str, str]]:
-    """Return the options that the arguments set themselves, and not through a file."""
+def _list_places(given: Mapping[str, Any], varied: Mapping[str, Any]) -> set[tuple[str, str]]:
+    """Return the options that arguments set themselves, and not through a file."""
+    arguments = _add_varied(given, varied)
     flags = {k: v for k, v in arguments.items() if k not in ("config", "model")}
     layers = [*layers_from_arguments(flags), sections_from({"model": arguments.get("model")})]
     return {(section, key) for layer in layers for section in layer for key in layer[section]}
@@ -198,6 +189,4 @@ def _storable(key: str, value: Any) -> Any:
         return entry.name if is_listed else entry.qualified_name
     if isinstance(value, Mapping):
         return {str(k): _storable(key if k == "name" else k, v) for k, v in value.items()}
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
     return plain(value.tolist() if hasattr(value, "tolist") else value)

@@ -87,7 +87,11 @@ def compare(as_json: bool, vary: Sequence[str] = (), **arguments: Any) -> None:
 def print_metrics(metrics: Mapping[str, Any]) -> None:
     """Print accuracy by class, then overall beside the baselines, then what that means."""
     from capsule_zoo.evaluation.metrics import FIGURES
-    from capsule_zoo.evaluation.scoreboard import compare_with_baselines, list_scores
+    from capsule_zoo.evaluation.scoreboard import (
+        describe_better_baseline,
+        list_figures,
+        list_scores,
+    )
 
     test = metrics["test"]
     if test is None:
@@ -103,7 +107,7 @@ def print_metrics(metrics: Mapping[str, Any]) -> None:
         for title, score in list_scores(metrics).items()
     ]
     print_table((f"On {test['samples']:,} test samples", *FIGURES.values()), scores)
-    if warning := compare_with_baselines(metrics):
+    if warning := describe_better_baseline(metrics["model"], list_figures(metrics)):
         say(f"{warning}\n", style="bold")
     if "leakage" in metrics:
         say(f"{metrics['leakage']['verdict']}\n")

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from capsule_zoo.evaluation.paired import paired_difference, spread, verdict
+from capsule_zoo.evaluation.paired import judge_variants, paired_difference, spread
 
 
 @given(seeds=st.integers(2, 12), key=st.integers(0, 99))
@@ -28,7 +28,7 @@ def test_the_verdict_claims_only_what_the_intervals_show():
     rows = [{"name": "base", "difference": None, "figures": {"position_only": {"mean": 0.977}}}]
     for name, (low, high) in (intervals | {"once": (None, None)}).items():
         rows.append({"name": name, "difference": {"low": low, "high": high}, "figures": {}})
-    sentences = verdict(rows, same_splits=False).split(". ")
+    sentences = judge_variants(rows, same_splits=False).split(". ")
     assert [(s.split()[0], s.partition(": ")[2]) for s in sentences[:4]] == [
         ("Better", "up"),
         ("Worse", "down"),
