@@ -125,12 +125,15 @@ def test_an_interrupted_comparison_resumes_from_any_folder(finished, data, tmp_p
 
 
 def test_a_failed_run_loses_no_other_and_is_tried_again(copied, finished, cli, monkeypatch):
+    def fail(gradient):
+        raise ZeroDivisionError("a | b")
+
     class Brittle(registry.load_component("routing", "uniform")):
         broken = True
 
         def forward(self, votes, inputs, compete):
             if self.broken and votes.requires_grad:
-                raise ZeroDivisionError("a | b")
+                votes.register_hook(fail)
             return super().forward(votes, inputs, compete)
 
     monkeypatch.setattr(registry, "_registered", {})
