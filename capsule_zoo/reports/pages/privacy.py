@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 _SEPARATOR = r"[/\\]" if os.name == "nt" else "/"
-_ROOT = re.compile(rf"(?<![\w.~/)\]%-])(?:[A-Za-z]:)?{_SEPARATOR}(?=[^\s/])")
+_ROOT = re.compile(rf"(?<![\w.~/)\]%<-])(?:[A-Za-z]:)?{_SEPARATOR}(?=[^\s/])")
 _FOLDERS = re.compile(rf"(?:[^\s,/]+{_SEPARATOR}(?=[^\s,]))*")
 
 
