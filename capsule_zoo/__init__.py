@@ -3,8 +3,10 @@
 Names are imported when first used, so importing the package does not import torch.
 """
 
+import ast
 import importlib
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from capsule_zoo._base.errors import InputError as InputError
@@ -48,34 +50,12 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_NAMES = {
-    "models.assembly": "create_model",
-    "contracts": "Capsules Compete Decoder Frontend InputShape Loss Output Routed Routing "
-    "RoutingShape Squash",
-    "convolution": "FastConv2d",
-    "sources.dataset": "Dataset",
-    "_base.errors": "InputError RunError TooSmallError notice",
-    "estimator": "CapsuleClassifier SpatialBlockSplit",
-    "workflows.compare.comparison": "compare",
-    "workflows.export": "export_onnx",
-    "kernels": "Sweep",
-    "layers.conv": "ConvCapsules",
-    "layers.dense": "DenseCapsules",
-    "layers.primary": "PrimaryCapsules",
-    "models.model": "Model",
-    "models.network": "CapsuleNetwork",
-    "models.parts": "Parts",
-    "maps.refiner": "Refiner",
-    "workflows.explain": "explain",
-    "registry": "list_components register",
-    "workflows.evaluate": "evaluate",
-    "workflows.predict": "predict",
-    "runs.saved": "load",
-    "workflows.train": "train",
-    "scenes.io.reader": "Reader",
+# The imports above are the one list of public names, for type checkers and for run time alike.
+_MODULES = {
+    node.names[0].name: node.module or ""
+    for node in ast.walk(ast.parse(Path(__file__).read_bytes()))
+    if isinstance(node, ast.ImportFrom) and node.names[0].asname
 }
-_MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
-
 __all__ = sorted(_MODULES)
 
 
@@ -85,11 +65,9 @@ def __dir__() -> list[str]:
 
 if not TYPE_CHECKING:
 
-    def __getattr__(name: str) -> Any:
+    def __getattr__(name: str) -> object:
         if name in ("functional", "images", "reports", "scenes", "testing"):
             return importlib.import_module(f"{__name__}.{name}")
         if name not in _MODULES:
             raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
-        value = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
-        globals()[name] = value
-        return value
+        return globals().setdefault(name, getattr(importlib.import_module(_MODULES[name]), name))

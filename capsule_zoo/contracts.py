@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 from torch import Tensor, nn
 from torch.export import register_dataclass
 
+from capsule_zoo.functional import length
 from capsule_zoo.registry import default_name
 
 InputShape = tuple[int, int, int]
@@ -45,6 +46,11 @@ class Routed:
     activation: Tensor
     couplings: Tensor | None = None
     logits: Tensor | None = None
+
+    @classmethod
+    def from_pose(cls, pose: Tensor, couplings: Tensor | None = None) -> "Routed":
+        """Return parents whose activations are their lengths."""
+        return cls(pose, length(pose).to(pose.dtype), couplings)
 
 
 @dataclass
@@ -99,7 +105,7 @@ class Squash(nn.Module):
         self.dim = dim
 
     def forward(self, poses: Tensor) -> Tensor:
-        raise NotImplementedError(f"{type(self).__name__} must define forward(poses).")
+        raise NotImplementedError("A squash must define forward(poses).")
 
 
 class Routing(nn.Module):
@@ -133,9 +139,7 @@ class Routing(nn.Module):
 
     def forward(self, votes: Tensor, inputs: Capsules, compete: Compete) -> Routed:
         """Route ``(batch, child, parent, out_dim)`` votes, given the children that cast them."""
-        raise NotImplementedError(
-            f"{type(self).__name__} must define forward(votes, inputs, compete)."
-        )
+        raise NotImplementedError("A routing must define forward(votes, inputs, compete).")
 
 
 class Frontend(nn.Module):
@@ -143,8 +147,8 @@ class Frontend(nn.Module):
 
     Attributes:
         slidable: Whether, in evaluation, a larger input gives exactly the features of each of
-            its windows: stride 1, no spatial padding, no statistics over space. A scene is then
-            classified tile by tile and not patch by patch.
+            its windows: stride 1, no spatial padding, no statistics over space. A model can then
+            classify a whole tile at once.
         restore_options: Options to build with when saved weights are about to be loaded, such
             as not to download pretrained ones.
     """
@@ -157,7 +161,7 @@ class Frontend(nn.Module):
         self.input_shape = input_shape
 
     def forward(self, inputs: Tensor) -> Tensor:
-        raise NotImplementedError(f"{type(self).__name__} must define forward(inputs).")
+        raise NotImplementedError("A front end must define forward(inputs).")
 
 
 class Decoder(nn.Module):
@@ -176,7 +180,7 @@ class Decoder(nn.Module):
         self.output_shape = output_shape
 
     def forward(self, poses: Tensor) -> Tensor | None:
-        raise NotImplementedError(f"{type(self).__name__} must define forward(poses).")
+        raise NotImplementedError("A decoder must define forward(poses).")
 
 
 class Loss(nn.Module):
@@ -196,6 +200,4 @@ class Loss(nn.Module):
         runs from 0 to 1 over the training. ``functional.class_mask`` reads both forms, and also
         the one-hot, multi-hot and soft rows that a user's own loop may pass.
         """
-        raise NotImplementedError(
-            f"{type(self).__name__} must define forward(output, targets, progress)."
-        )
+        raise NotImplementedError("A loss must define forward(output, targets, progress).")

@@ -1,6 +1,5 @@
 """Calls into the C kernels, with their arguments checked and laid out."""
 
-import importlib
 from collections.abc import Sequence
 
 import torch
@@ -10,14 +9,8 @@ from capsule_zoo.convolution.transforms import MAX_TAPS, choose_tile, count_taps
 from capsule_zoo.kernels import buffers
 from capsule_zoo.kernels import native as processor
 
-try:
-    _native = importlib.import_module("capsule_zoo.convolution._native")
-except ImportError as error:  # installed without a compiler
-    INSTRUCTION_SETS: tuple[str, ...] = ()
-    missing = f"its C kernels are not built ({error})"
-else:
-    INSTRUCTION_SETS = tuple(name for name in ("avx512", "avx2") if _native.supports(name))
-    missing = processor.missing if INSTRUCTION_SETS else "it needs an x86 processor with AVX2"
+_native, INSTRUCTION_SETS, missing = processor.load_extension("capsule_zoo.convolution")
+missing = missing or processor.missing
 
 
 def available() -> bool:
@@ -106,7 +99,5 @@ def _channels_last(maps: Tensor) -> Tensor:
 
 def _check(tensor: Tensor | None, shape: Sequence[int]) -> None:
     if tensor is not None and (tensor.shape != shape or tensor.dtype != torch.float32):
-        raise ValueError(
-            f"Expected float32 of shape {tuple(shape)}, "
-            f"got {tensor.dtype} of shape {tuple(tensor.shape)}."
-        )
+        found = f"{tensor.dtype} of shape {tuple(tensor.shape)}"
+        raise ValueError(f"Expected float32 of shape {tuple(shape)}, got {found}.")

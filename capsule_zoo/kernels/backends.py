@@ -35,21 +35,24 @@ def find_obstacle(backend: str, device: torch.device) -> str:
 
 def require_backend(requested: str, device: torch.device) -> None:
     """Refuse a backend that is unknown or cannot run on ``device``."""
-    _require(requested, device)
-    if requested in ("auto", "native") and device.type == "cpu" and not native.missing:
-        native.instruction_set()
+    if requested not in BACKENDS:
+        raise InputError(f"Unknown backend '{requested}'. {choices(requested, BACKENDS)}")
+    _refuse(requested, find_obstacle(requested, device))
+    is_native = requested in ("auto", "native") and device.type == "cpu" and not native.missing
+    if is_native and not torch.compiler.is_compiling():
+        native.instruction_set()  # refuses a misspelt one
 
 
 def choose_backend(requested: str, poses: Tensor, weight: Tensor) -> str:
     """Return the backend for one forward call. Only ``auto`` ever gives way to another."""
     if requested != "auto":
-        _require(requested, poses.device)
+        require_backend(requested, poses.device)
         if requested in ("native", "triton"):
-            _refuse(requested, _call_obstacle(poses, weight))
+            _refuse(requested, _find_call_obstacle(poses, weight))
         if requested == "triton":
             _refuse(requested, triton_sweep.shape_obstacle(weight.shape))
         return requested
-    if _call_obstacle(poses, weight):
+    if _find_call_obstacle(poses, weight):
         return "torch"
     if poses.device.type == "cpu":
         if not native.missing:
@@ -64,18 +67,12 @@ def choose_backend(requested: str, poses: Tensor, weight: Tensor) -> str:
     return "torch"
 
 
-def _require(requested: str, device: torch.device) -> None:
-    if requested not in BACKENDS:
-        raise InputError(f"Unknown backend '{requested}'. {choices(requested, BACKENDS)}")
-    _refuse(requested, find_obstacle(requested, device))
-
-
 def _refuse(backend: str, reason: str) -> None:
     if reason:
         raise InputError(f"The {backend} backend cannot run: {reason}. Use the backend 'auto'.")
 
 
-def _call_obstacle(poses: Tensor, weight: Tensor) -> str:
+def _find_call_obstacle(poses: Tensor, weight: Tensor) -> str:
     """Return why a fused kernel cannot serve this particular call, or an empty string."""
     for dtype in (poses.dtype, weight.dtype):
         if dtype not in _FUSED_DTYPES:

@@ -5,7 +5,7 @@ import importlib
 import os
 from collections import deque
 from collections.abc import Callable
-from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,22 +20,19 @@ MAX_PASSES = 4
 MAX_COEFFICIENTS = 1 << 23
 _CPU = torch.device("cpu")
 
-_extension: ModuleType | None
-try:
-    _extension = importlib.import_module("capsule_zoo.kernels._native")
-except ImportError as error:
-    _extension = None
-    missing = (
-        f"the C kernel is not built ({error}). "
-        "To build it, install GCC or Clang and reinstall capsule-zoo"
-    )
-else:
-    missing = ""
 
-# What this processor can run, fastest first.
-INSTRUCTION_SETS = tuple(
-    name for name in ("avx512", "avx2", "portable") if _extension and _extension.supports(name)
-)
+def load_extension(package: str) -> tuple[Any, tuple[str, ...], str]:
+    """Return a package's C module, its instruction sets here, fastest first, and any obstacle."""
+    try:
+        module = importlib.import_module(f"{package}._native")
+    except ImportError as error:
+        next_step = "To build it, install GCC or Clang and reinstall capsule-zoo"
+        return None, (), f"the C kernel is not built ({error}). {next_step}"
+    names = tuple(filter(module.supports, ("avx512", "avx2", "portable")))
+    return module, names, "" if names else "it needs an x86 processor with AVX2"
+
+
+_extension, INSTRUCTION_SETS, missing = load_extension("capsule_zoo.kernels")
 
 
 def _find_thread_pool() -> int:
@@ -86,7 +83,6 @@ class NativeKernels:
     def __init__(self, poses: Tensor, weight: Tensor) -> None:
         if _extension is None:
             raise InputError(f"The native backend cannot run: {missing}.")
-        self._extension = _extension
         self._instruction_set = instruction_set()
         self._sizes = (poses.shape[0], *weight.shape)
         kept, self._coefficients_size = _extension.keeps(self._instruction_set, self._sizes)
@@ -99,7 +95,7 @@ class NativeKernels:
         sums = torch.empty(*operands.shape[1:], dtype=torch.float32, device=_CPU)
         keeps = 0 < self._coefficients_size <= MAX_COEFFICIENTS and operands.shape[0] == 2
         kept = [buffers.floats(self._coefficients_size)] if keeps else []
-        self._run(self._extension.sum_votes, normaliser, kept, poses, weight, operands, sums)
+        self._run(_extension.sum_votes, normaliser, kept, poses, weight, operands, sums)
         self._passes.extend((normaliser, operands, coefficients) for coefficients in kept)
         return sums
 
@@ -108,7 +104,7 @@ class NativeKernels:
     ) -> tuple[Tensor, Tensor]:
         d_poses, d_weight = buffers.dense(poses.shape), buffers.dense(weight.shape)
         tensors = poses, weight, operands, d_poses, d_weight
-        self._run(self._extension.gradients, normaliser, self._take(normaliser, operands), *tensors)
+        self._run(_extension.gradients, normaliser, self._take(normaliser, operands), *tensors)
         return d_poses, d_weight
 
     def _take(self, normaliser: str, operands: Tensor) -> list[Tensor]:

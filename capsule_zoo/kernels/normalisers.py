@@ -40,8 +40,5 @@ def normalise(logits: Tensor, normaliser: str = "softmax", dim: int = -1) -> Ten
 
 def initial_coupling(normaliser: str, parents: int) -> float:
     """Return the value of every coupling when all logits are zero."""
-    if normaliser == "softmax":
-        return 1 / parents
-    if normaliser == "leaky":
-        return 1 / (parents + 1)
-    return 0.5 if normaliser == "sigmoid" else 1.0
+    by_name = {"softmax": 1 / parents, "leaky": 1 / (parents + 1), "sigmoid": 0.5, "max-min": 1.0}
+    return by_name[normaliser]

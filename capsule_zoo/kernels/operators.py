@@ -13,6 +13,7 @@ hands out placeholder tensors, one to a pass. A pass's backward returns its V an
 ``gradients``. They travel inside the graph, so the scheme survives ``torch.compile``.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -65,10 +66,7 @@ class DirectOperators:
             raise ValueError(f"The sweep's poses, weight and target do not go together: {given}.")
         if not poses.numel() or not weight.numel():
             return False
-        if backend == "native":
-            self._kernels = NativeKernels(poses, weight)
-        else:
-            self._kernels = triton_sweep
+        self._kernels = NativeKernels(poses, weight) if backend == "native" else triton_sweep
         return True
 
 
@@ -143,9 +141,8 @@ def _sweep_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
     if torch.is_grad_enabled():
         d_target = differentiable_target_gradient(poses, weight, operands, ctx.options[0])
     else:
-        d_target = _backward_operators(ctx, operands).sum_votes(
-            poses, weight, operands, *ctx.options
-        )
+        operators = _backward_operators(ctx, operands)
+        d_target = operators.sum_votes(poses, weight, operands, *ctx.options)
     return None, None, d_target.unsqueeze(0), operands, None, None
 
 
@@ -174,15 +171,12 @@ class _Sweep(torch.autograd.Function):
 
 
 def _sum_votes(*inputs: Any) -> Tensor:
-    return DirectOperators().sum_votes(*inputs)
+    # The operator `sweep` has a slot after the operands, which only its backward pass uses.
+    return DirectOperators().sum_votes(*inputs[:3], *inputs[-2:])
 
 
 def _gradients(*inputs: Any) -> tuple[Tensor, ...]:
     return DirectOperators().gradients(*inputs)
-
-
-def _sweep(*inputs: Any) -> Tensor:
-    return _sum_votes(*inputs[:3], *inputs[4:])
 
 
 # Library, since the custom_op decorator imports the whole compiler on the first call.
@@ -191,16 +185,12 @@ for _name, _tensors, _result, _real, _fake in [
     ("sum_votes", "Tensor operands, ", "Tensor", _sum_votes, _zero_sums),
     ("gradients", "Tensor operands, ", "(Tensor, Tensor)", _gradients, _zero_gradients),
     ("open_slots", "", "Tensor[]", _zero_slots, _zero_slots),
-    ("sweep", "Tensor operands, Tensor slot, ", "Tensor", _sweep, _zero_sums),
+    ("sweep", "Tensor operands, Tensor slot, ", "Tensor", _sum_votes, _zero_sums),
 ]:
-    _library.define(
-        f"{_name}(Tensor poses, Tensor weight, {_tensors}str normaliser, str backend) -> {_result}"
-    )
+    _arguments = f"Tensor poses, Tensor weight, {_tensors}str normaliser, str backend"
+    _library.define(f"{_name}({_arguments}) -> {_result}")
     _library.impl(_name, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"capsule_zoo::{_name}", _fake, lib=_library)
-torch.library.register_autograd(
-    "capsule_zoo::open_slots", _slots_backward, setup_context=_keep_for_slots, lib=_library
-)
-torch.library.register_autograd(
-    "capsule_zoo::sweep", _sweep_backward, setup_context=_keep_for_sweep, lib=_library
-)
+_register_autograd = partial(torch.library.register_autograd, lib=_library)
+_register_autograd("capsule_zoo::open_slots", _slots_backward, setup_context=_keep_for_slots)
+_register_autograd("capsule_zoo::sweep", _sweep_backward, setup_context=_keep_for_sweep)

@@ -17,7 +17,7 @@ _LARGEST_TILE = 32768
 _PROGRAMS = 512  # enough to give each multiprocessor of a large GPU several
 
 
-def _padded(size: int) -> int:
+def _pad_to_power(size: int) -> int:
     power = 1
     while power < size:
         power *= 2
@@ -36,7 +36,7 @@ def allows_tf32() -> bool:
 def shape_obstacle(weight_shape: Sequence[int]) -> str:
     """Return why weights of this shape are beyond the kernels, or an empty string."""
     _, parents, out_dim, in_dim = weight_shape
-    if _padded(parents) * _padded(out_dim) * _padded(in_dim) > _LARGEST_TILE:
+    if _pad_to_power(parents) * _pad_to_power(out_dim) * _pad_to_power(in_dim) > _LARGEST_TILE:
         return f"one child's weights, {parents}x{out_dim}x{in_dim}, do not fit in a GPU's registers"
     return ""
 
@@ -46,7 +46,7 @@ def constants(weight_shape: Sequence[int], dtype: torch.dtype, *, backward: bool
     if reason := shape_obstacle(weight_shape):
         raise InputError(f"The triton backend cannot run: {reason}. Use the backend 'auto'.")
     _, parents, out_dim, in_dim = weight_shape
-    pad_m, pad_d, pad_k = _padded(parents), _padded(out_dim), _padded(in_dim)
+    pad_m, pad_d, pad_k = _pad_to_power(parents), _pad_to_power(out_dim), _pad_to_power(in_dim)
     rows = pad_m * pad_d
     # Three TF32 products give float32 accuracy.
     precision = "tf32x3" if dtype == torch.float32 and not allows_tf32() else "tf32"
@@ -69,11 +69,11 @@ def sum_votes(poses: Tensor, weight: Tensor, operands: Tensor, normaliser: str) 
     from capsule_zoo.kernels.triton_kernels import sum_votes_kernel
 
     sizes = constants(weight.shape, weight.dtype, backward=False)
-    blocks = _parts(poses.shape[0], sizes["BLOCK"])
-    chunks, chunk_size = _split(weight.shape[0], blocks)
+    blocks = _count_parts(poses.shape[0], sizes["BLOCK"])
+    chunks, chunk_size = _split_loop(weight.shape[0], blocks)
     partial = poses.new_empty((chunks, *operands.shape[1:]), dtype=torch.float32)
     kernel = sum_votes_kernel[blocks, chunks]
-    _launch(kernel, sizes, poses, weight, operands, (partial,), chunk_size, normaliser)
+    _launch(kernel, sizes, (poses, weight, operands, partial), chunk_size, normaliser)
     return partial.sum(0)
 
 
@@ -84,38 +84,32 @@ def gradients(
     from capsule_zoo.kernels.triton_kernels import gradients_kernel
 
     sizes = constants(weight.shape, weight.dtype, backward=True)
-    blocks = _parts(poses.shape[0], sizes["BLOCK"])
-    chunks, chunk_size = _split(blocks, weight.shape[0])
+    blocks = _count_parts(poses.shape[0], sizes["BLOCK"])
+    chunks, chunk_size = _split_loop(blocks, weight.shape[0])
     d_poses = poses.new_empty(poses.shape, dtype=torch.float32)
     partial = weight.new_empty((chunks, *weight.shape), dtype=torch.float32)
     kernel = gradients_kernel[weight.shape[0], chunks]
-    _launch(kernel, sizes, poses, weight, operands, (d_poses, partial), chunk_size, normaliser)
+    _launch(kernel, sizes, (poses, weight, operands, d_poses, partial), chunk_size, normaliser)
     return d_poses, partial.sum(0) if chunks > 1 else partial[0]
 
 
-def _parts(count: int, size: int) -> int:
+def _count_parts(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def _split(steps: int, programs: int) -> tuple[int, int]:
+def _split_loop(steps: int, programs: int) -> tuple[int, int]:
     """Cut a loop into chunks so as to occupy the GPU. Return their number and their length.
 
     Each chunk writes a partial result: unlike atomic additions, their sum repeats exactly.
     """
-    chunk_size = _parts(steps, _parts(_PROGRAMS, programs))
-    return _parts(steps, chunk_size), chunk_size
+    chunk_size = _count_parts(steps, _count_parts(_PROGRAMS, programs))
+    return _count_parts(steps, chunk_size), chunk_size
 
 
 def _launch(
-    kernel: Any,
-    sizes: dict[str, Any],
-    poses: Tensor,
-    weight: Tensor,
-    operands: Tensor,
-    outputs: tuple[Tensor, ...],
-    chunk_size: int,
-    normaliser: str,
+    kernel: Any, sizes: dict[str, Any], tensors: Sequence[Tensor], chunk_size: int, normaliser: str
 ) -> None:
+    poses, weight, operands, *outputs = tensors
     count = operands.shape[0]
     # Triton launches on the current device, whichever holds the tensors.
     with torch.cuda.device(poses.device) if poses.is_cuda else contextlib.nullcontext():

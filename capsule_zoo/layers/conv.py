@@ -20,13 +20,7 @@ class ConvCapsules(RoutedLayer):
     ``(batch, in_types, rows, cols, in_dim)``. It returns ``out_types * rows * cols`` Capsules.
     ``weight`` has one row per child of a window, in the order (row, col, type).
 
-    Args:
-        padding: Rows and columns of capsules with zero pose and activation on each side.
-        routing: A name, ``{"name": ..., option: value}``, or a class; the default if None.
-        squash: Likewise. None takes the routing's own.
-        backend: "auto", "reference", "torch", "native" or "triton".
-        matrix: Read each pose as a square matrix, 4x4 for 16 values, and vote by multiplying it
-            on the right with a learned one of the same size.
+    ``padding`` adds capsules of zero pose and activation. The rest is as in ``DenseCapsules``.
     """
 
     def __init__(

@@ -18,7 +18,7 @@ class DenseCapsules(RoutedLayer):
     bias, gradients through every pass.
 
     Args:
-        routing: A name, ``{"name": "dynamic", "iterations": 5}``, or a class; dynamic if None.
+        routing: A name, ``{"name": ..., option: value}``, or a class; the default if None.
         squash: Likewise. None takes the routing's own.
         backend: "auto", "reference", "torch", "native" or "triton".
         matrix: Read each pose as a square matrix, 4x4 for 16 values, and vote by multiplying it
@@ -72,11 +72,11 @@ class DenseCapsules(RoutedLayer):
             if children.grid not in (None, self.grid):
                 raise InputError(f"This layer takes a grid of {self.grid}, not {children.grid}.")
             weight = weight[:, None].expand(-1, math.prod(self.grid), -1, -1, -1).flatten(0, 1)
-            offsets = self._places(*self.grid) if self.coordinates else None
+            offsets = self._make_coordinates(*self.grid) if self.coordinates else None
         routed = self._route(children, weight, compete_locally, offsets)
         return Capsules(routed.pose, routed.activation, routed.logits)
 
-    def _places(self, rows: int, cols: int) -> Tensor:
+    def _make_coordinates(self, rows: int, cols: int) -> Tensor:
         """Return what coordinate addition adds to the votes of each child."""
 
         def centres(count: int) -> Tensor:

@@ -61,14 +61,14 @@ class PrimaryCapsules(nn.Module):
 
     def forward(self, features: Tensor) -> Capsules:
         """Return ``(batch, types * rows * cols, dim)`` capsules."""
-        return self._capsules(self.conv(features))
+        return self._cut_capsules(self.conv(features))
 
     def everywhere(self, features: Tensor) -> Capsules:
         """Return the capsules at every position, as if the stride were 1."""
         conv = self.conv
-        return self._capsules(F.conv2d(features, conv.weight, conv.bias, groups=conv.groups))
+        return self._cut_capsules(F.conv2d(features, conv.weight, conv.bias, groups=conv.groups))
 
-    def _capsules(self, maps: Tensor) -> Capsules:
+    def _cut_capsules(self, maps: Tensor) -> Capsules:
         grid = (maps.shape[2], maps.shape[3])
         raw = rearrange(maps, "b (t d) h w -> b (t h w) d", t=self.types)
         if self.activation == "sigmoid":

@@ -10,10 +10,10 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from capsule_zoo._base.errors import InputError, choices
+from capsule_zoo._base.errors import InputError
 from capsule_zoo.contracts import Capsules, Compete, Routed, Routing, RoutingShape
 from capsule_zoo.functional import length, normalise
-from capsule_zoo.kernels import BACKENDS, Sweep, choose_backend
+from capsule_zoo.kernels import Sweep, choose_backend, require_backend
 from capsule_zoo.registry import default_name
 from capsule_zoo.registry.components import Component, Spec, as_section, resolve
 
@@ -51,8 +51,7 @@ class RoutedLayer(nn.Module):
                 "Matrix poses are square and keep their size, as with 16 values for 4x4, but this "
                 f"layer takes {shape.in_dim} values and gives {shape.out_dim}. Use 16 for both."
             )
-        if backend not in BACKENDS:
-            raise InputError(f"Unknown backend '{backend}'. {choices(backend, BACKENDS)}")
+        require_backend(backend, torch.device("meta"))
         chosen = resolve("routing", routing, default=default_name("routing"))
         chosen_squash = squash_for(chosen, squash)
         module = chosen_squash.build(shape.out_dim) if chosen_squash else nn.Identity()
@@ -122,8 +121,7 @@ class RoutedLayer(nn.Module):
             return record.passes[-1]
 
         record.passes, record.inputs, record.votes = [], inputs, votes
-        routed: Routed = self.routing(votes, inputs, recorded)
-        record.routed = routed
+        record.routed = routed = self.routing(votes, inputs, recorded)
         return routed
 
     def extra_repr(self) -> str:

@@ -24,11 +24,11 @@ class Windows:
         self._cells, self._size = cells.flatten(), height * width
         self._grid, self._padding = grid, padding
         # No two windows see a cell through the same tap, so each (position, tap) has a slot of its
-        # own among the (cell, tap). An empty slot's claimant is one past the last.
-        claimants = torch.arange(self.count * self._taps, device=device)
-        self._slots = self._cells * self._taps + claimants % self._taps
-        nobody = claimants.new_full((self._size * self._taps,), self.count * self._taps)
-        self._claimants = nobody.scatter(0, self._slots, claimants)
+        # own among the (cell, tap). An empty slot's owner is one past the last.
+        owners = torch.arange(self.count * self._taps, device=device)
+        self._slots = self._cells * self._taps + owners % self._taps
+        nobody = owners.new_full((self._size * self._taps,), self.count * self._taps)
+        self._owners = nobody.scatter(0, self._slots, owners)
 
     def cut(self, values: Tensor) -> Tensor:
         """From ``(batch, types * rows * cols, n)`` to ``(batch * positions, taps * types, n)``."""
@@ -44,10 +44,10 @@ class Windows:
         That is each window's own softmax, times the window's share of the child.
         """
         wide, sizes = widened(logits), {"p": self.count, "k": self._taps}
-        claims = rearrange(wide.logsumexp(dim=-1), "(b p) (k t) -> b (p k) t", **sizes)
+        totals = rearrange(wide.logsumexp(dim=-1), "(b p) (k t) -> b (p k) t", **sizes)
         # The last row stands for no window. It is finite for the sake of cells that none covers.
-        claims = F.pad(claims, (0, 0, 0, 1), value=torch.finfo(wide.dtype).min)
-        by_cell = claims.index_select(1, self._claimants).unflatten(1, (self._size, self._taps))
+        totals = F.pad(totals, (0, 0, 0, 1), value=torch.finfo(wide.dtype).min)
+        by_cell = totals.index_select(1, self._owners).unflatten(1, (self._size, self._taps))
         shares = normalise(by_cell, "leaky" if leak else "softmax", dim=2).flatten(1, 2)
         shares = rearrange(shares.index_select(1, self._slots), "b (p k) t -> (b p) (k t)", **sizes)
         return (wide.softmax(dim=-1) * shares[..., None]).to(logits.dtype)

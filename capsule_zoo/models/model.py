@@ -76,7 +76,5 @@ class Model(nn.Module):
 def require_input_shape(inputs: Tensor, shape: InputShape) -> None:
     """Refuse a batch of another shape: a strided convolution would crop it silently."""
     if inputs.ndim != 4 or inputs.shape[1:] != shape:
-        raise InputError(
-            f"This model takes inputs shaped (batch, {shape[0]}, {shape[1]}, {shape[2]}), "
-            f"but got {tuple(inputs.shape)}."
-        )
+        wanted = "(batch, {}, {}, {})".format(*shape)
+        raise InputError(f"This model takes inputs shaped {wanted}, but got {tuple(inputs.shape)}.")

@@ -22,7 +22,7 @@ def summarise(model: Model) -> dict[str, Any]:
         if isinstance(tensor, Tensor):
             shapes.setdefault(name, list(tensor.shape[1:]))
 
-    layers = dict(_layers(model))
+    layers = dict(_list_layers(model))
     device = next(model.parameters()).device
     with ExitStack() as stack, torch.no_grad(), backends_used(model) as used:
         stack.callback(model.train, model.training)
@@ -63,18 +63,16 @@ def backends_used(model: nn.Module) -> Iterator[dict[nn.Module, str]]:
         used[layer] = type(layer).backend_for(layer, poses, weight)
         return used[layer]
 
-    for layer in layers:
-        vars(layer)["backend_for"] = partial(watched, layer)
-    try:
-        yield used
-    finally:
+    with ExitStack() as stack:
         for layer in layers:
-            del vars(layer)["backend_for"]
+            vars(layer)["backend_for"] = partial(watched, layer)
+            stack.callback(vars(layer).pop, "backend_for")
+        yield used
 
 
-def _layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+def _list_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     for name, child in module.named_children():
         if isinstance(child, nn.Sequential | nn.ModuleList):
-            yield from _layers(child, f"{prefix}{name}.")
+            yield from _list_layers(child, f"{prefix}{name}.")
         elif not isinstance(child, Loss) or count_parameters(child):
             yield prefix + name, child

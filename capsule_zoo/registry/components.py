@@ -29,11 +29,9 @@ class Component:
         except InputError:
             raise
         except ValueError as error:
-            kind = self.entry.kind
-            raise InputError(
-                f"The {kind} '{self.name}': {str(error).rstrip('.')}. "
-                f"See: capsule-zoo info {kind} {self.name}"
-            ) from error
+            kind, cause = self.entry.kind, str(error).rstrip(".")
+            next_step = f"See: capsule-zoo info {kind} {self.name}"
+            raise InputError(f"The {kind} '{self.name}': {cause}. {next_step}") from error
 
     def section(self) -> dict[str, Any]:
         """Return the config section. A default that YAML cannot hold, like a class, is left out."""
@@ -60,9 +58,7 @@ def as_section(kind: str, spec: Spec | None) -> dict[str, Any]:
         return {option_key(key): value for key, value in spec.items()}
     if isinstance(spec, str | type):
         return {"name": spec}
-    raise InputError(
-        f"A {kind} is given as a name, a mapping with 'name', or a class, but got {spec!r}."
-    )
+    raise InputError(f"A {kind} is a name, a mapping with 'name', or a class, but got {spec!r}.")
 
 
 def resolve(
@@ -77,7 +73,6 @@ def resolve(
     """Find a component and check its options.
 
     Args:
-        kind: Which kind of component.
         spec: What the user asked for. Without a name, its options apply to ``default``.
         default: What to use if ``spec`` names nothing.
         prefer: The distribution that declared ``default``, should two provide that name.

@@ -28,9 +28,8 @@ _CHOOSES = {"model": registry.SLOTS, "routing": ("squash", "loss")}
 _OF_THE_LABELS = ("labels_key", "labels_crs", "index_base")
 _OF_THE_FILES = ("labels", *_OF_THE_LABELS, "cube_key", "axes", "directory")
 # Keys that a person would write at the top of a file, because they are flags.
-_SHORTHANDS = dict.fromkeys(("seed", "epochs", "batch_size", "device", "backend"), "train") | (
-    dict.fromkeys(("split", "validation", "labels"), "data")
-)
+_SHORTHANDS = dict.fromkeys(("seed", "epochs", "batch_size", "device", "backend"), "train")
+_SHORTHANDS |= dict.fromkeys(("split", "validation", "labels"), "data")
 
 
 def sections_from(document: Mapping[str, Any]) -> Sections:
@@ -51,9 +50,7 @@ def sections_from(document: Mapping[str, Any]) -> Sections:
         elif section == "data":
             given = {"source": value}
         else:
-            raise InputError(
-                f"'{section}' holds options, as in {section}.NAME=VALUE, not {value!r}."
-            )
+            raise InputError(f"'{section}' holds options, like {section}.NAME=1, not {value!r}.")
         if given:
             sections.setdefault(section, {}).update(given)
     return sections
@@ -83,9 +80,8 @@ def saved_sections(document: Mapping[str, Any], origin: StrPath) -> Sections:
     """Return the sections of a config, each component tied to the distribution that it records."""
     document = {option_key(key): value for key, value in document.items()}
     require_format(document.pop("format_version", FORMAT_VERSION), origin)
-    for informative in ("versions", "command"):
-        document.pop(informative, None)
-    providers = document.pop("providers", None) or {}
+    providers = document.get("providers") or {}
+    document = {k: v for k, v in document.items() if k not in ("providers", "versions", "command")}
     try:
         sections = sections_from(document)
         for kind, record in as_section("provider", providers).items():
@@ -139,10 +135,7 @@ def config_document(
 ) -> dict[str, Any]:
     """Return a config to save: every resolved option, and where each component comes from.
 
-    Args:
-        asked: What the user gave, which tells their choices from defaults.
-        components: The components by kind.
-        settings: The settings dataclasses by section.
+    ``asked`` tells the user's choices from defaults; ``settings`` holds a dataclass per section.
     """
     providers = {
         kind: {

@@ -7,10 +7,10 @@ import os
 import types
 import typing
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from enum import Enum, EnumType
 from pathlib import PurePath
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from capsule_zoo._base.errors import InputError, choices
 from capsule_zoo._base.numbers import decimal_mark
@@ -22,14 +22,11 @@ from capsule_zoo.registry.docstrings import argument_help
 REQUIRED: Any = inspect.Parameter.empty
 
 _T = TypeVar("_T")
-_TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
-    ("false", "no", "off", "0"), False
-)
+_YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
-@dataclass(frozen=True)
-class Option:
+class Option(NamedTuple):
     """One keyword-only argument of a constructor."""
 
     name: str
@@ -62,23 +59,17 @@ def resolve_options(cls: type, section: str, *layers: Mapping[str, Any]) -> dict
     values = {option.name: option.default for option in known.values()}
     for layer in layers:
         for key, value in layer.items():
-            option = known.get(option_key(key))
-            if option is None:
-                raise InputError(
-                    f"Unknown option '{section}.{key}' for {cls.__name__}. "
-                    f"{choices(option_key(key), values)}"
-                )
+            if option_key(key) not in known:
+                valid = choices(option_key(key), values)
+                raise InputError(f"Unknown option '{section}.{key}' for {cls.__name__}. {valid}")
+            name, annotation, default, _ = known[option_key(key)]
             # A default need not fit its annotation, and its saved copy must read back as itself.
-            values[option.name] = (
-                option.default
-                if _is_saved_copy(value, option.default)
-                else convert_option(value, option.annotation, f"{section}.{key}")
-            )
+            is_default = _is_saved_copy(value, default)
+            where = f"{section}.{key}"
+            values[name] = default if is_default else convert_option(value, annotation, where)
     for name, value in values.items():
         if value is REQUIRED:
-            raise InputError(
-                f"{section}.{name} has no default. Give it: --set {section}.{name}=..."
-            )
+            raise InputError(f"{section}.{name} has no default. Give it with --set.")
     return values
 
 
@@ -98,10 +89,8 @@ def convert_option(value: Any, annotation: Any, name: str) -> Any:
 def describe(annotation: Any) -> str:
     """Say in words which values an annotation allows."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-    if isinstance(annotation, EnumType):
-        return "one of " + ", ".join(annotation.__members__)
-    if origin is Literal:
-        return "one of " + ", ".join(map(str, arguments))
+    if named := _name_choices(annotation):
+        return "one of " + ", ".join(named)
     if origin in (types.UnionType, typing.Union):
         return " or ".join(map(describe, arguments))
     if origin in (tuple, list, Sequence) and arguments:
@@ -113,24 +102,27 @@ def describe(annotation: Any) -> str:
 
 
 def _is_saved_copy(value: Any, default: Any) -> bool:
-    try:
-        copy = plain(default)
-    except InputError:
-        return False
-    return type(value) is type(copy) and repr(value) == repr(copy)
+    with suppress(InputError):
+        return repr(value) == repr(plain(default))
+    return False
 
 
 def _annotation(parameter: inspect.Parameter, constructor: types.FunctionType) -> Any:
     if parameter.annotation is not parameter.empty:
         holder = types.SimpleNamespace(__annotations__={"value": parameter.annotation})
-        try:
+        with suppress(NameError):  # It names something imported only for type checkers.
             return typing.get_type_hints(holder, constructor.__globals__)["value"]
-        except NameError:
-            pass  # It names something imported only for type checkers.
     kind = type(parameter.default)
     if kind is int:
         return int | float  # Whoever writes temperature=1 does not mean to forbid 0.5.
     return kind if kind in (*_NOUNS, tuple) or issubclass(kind, Enum | PurePath) else Any
+
+
+def _name_choices(annotation: Any) -> dict[str, Any]:
+    """Return the values of an Enum or a Literal by name, and none for any other annotation."""
+    if typing.get_origin(annotation) is Literal:
+        return {str(choice): choice for choice in typing.get_args(annotation)}
+    return dict(annotation.__members__) if isinstance(annotation, EnumType) else {}
 
 
 def _has_fixed_length(annotation: Any) -> bool:
@@ -143,20 +135,15 @@ def _convert(value: Any, annotation: Any) -> Any:
         value = value.tolist()
     if origin in (types.UnionType, typing.Union):
         return _convert_union(value, arguments)
-    if isinstance(annotation, EnumType):
-        members: Mapping[str, Enum] = annotation.__members__
-        spellings = {
-            canonical(str(s)): m for name, m in members.items() for s in (m.value, m, name)
-        }
-        return spellings[canonical(str(value))]
+    if named := _name_choices(annotation):
+        spellings = [(s, c) for name, c in named.items() for s in (getattr(c, "value", c), c, name)]
+        return {canonical(str(text)): choice for text, choice in spellings}[canonical(str(value))]
     if isinstance(annotation, type) and issubclass(annotation, PurePath):
         return annotation(_convert(value, str))
-    if origin is Literal:
-        return {canonical(str(choice)): choice for choice in arguments}[canonical(str(value))]
     if (origin or annotation) in (tuple, list, Sequence):
         return _convert_sequence(value, annotation)
     if annotation is bool:
-        return _TRUTHS[str(value).strip().lower()]
+        return (dict.fromkeys(_YES, True) | dict.fromkeys(_NO, False))[canonical(str(value))]
     if annotation in (int, float):
         return _convert_number(value, annotation)
     if annotation is str:
@@ -176,10 +163,8 @@ def _convert_union(value: Any, members: tuple[Any, ...]) -> Any:
     # Text converts from almost anything, so it is tried last.
     for member in sorted(members, key=lambda member: member is str):
         if member is not type(None):
-            try:
+            with suppress(TypeError, ValueError, KeyError):
                 return _convert(value, member)
-            except (TypeError, ValueError, KeyError):
-                continue
     raise TypeError(value)
 
 

@@ -1,7 +1,6 @@
 """Writing a new plugin package."""
 
 import re
-from importlib import resources
 from pathlib import Path
 from string import Template
 
@@ -38,24 +37,19 @@ def new_plugin(kind: str, name: str, out: StrPath | None = None, *, force: bool 
     folder = user_path(distribution if out is None else out)
     if folder.exists() and (not folder.is_dir() or (any(folder.iterdir()) and not force)):
         raise InputError(f"{folder}: is in use. Give a new or empty folder as --out.")
-    values = {
-        "kind": kind,
-        "name": name,
-        "distribution": distribution,
-        "module": module,
-        "cls": "".join(word.capitalize() for word in distribution.split("-")),
-    }
+    cls = "".join(word.capitalize() for word in distribution.split("-"))
+    values = {"kind": kind, "name": name, "distribution": distribution, "module": module}
     files = {
         f"{module}.py": f"{kind}.py",
         f"tests/test_{module}.py": "test_reader.py" if kind == "reader" else "test.py",
         "README.md": "README.md",
         "pyproject.toml": "pyproject.toml",
     }
-    templates = resources.files("capsule_zoo.testing") / "templates"
+    templates = Path(__file__).with_name("templates")
     texts = {}
     for file_name, template in files.items():
         source = (templates / f"{template}.template").read_text("utf-8")
-        texts[folder / file_name] = Template(source).substitute(values)
+        texts[folder / file_name] = Template(source).substitute(values, cls=cls)
     outputs = [Output(path, lambda file: file.read_text("utf-8") == texts[file]) for path in texts]
     with claim_outputs(outputs, force=force):
         for path, text in texts.items():

@@ -8,7 +8,6 @@ import pytest
 
 from capsule_zoo import registry
 from capsule_zoo.layers.routed import has_fast_path
-from capsule_zoo.registry.components import resolve
 from capsule_zoo.registry.options import options_of
 from support.components import built_in
 
@@ -66,7 +65,7 @@ def test_every_check_is_documented():
     names = set()
     for kind in registry.KINDS:
         suite = importlib.import_module(f"capsule_zoo.testing.checks.{kind}")
-        names |= set(suite.checks(resolve(kind, built_in(kind)[0])))
+        names |= set(suite.Checks(None, None, None).list_checks())
     assert set(re.findall("`(.+?)`", " ".join(cells))) == names
 
 

@@ -1,5 +1,3 @@
-"""The convolutional decoder."""
-
 import math
 from itertools import pairwise
 from typing import Literal

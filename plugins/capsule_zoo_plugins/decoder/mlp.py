@@ -1,5 +1,3 @@
-"""The fully connected decoder."""
-
 import math
 from itertools import pairwise
 from typing import Literal

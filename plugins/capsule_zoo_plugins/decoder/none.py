@@ -1,5 +1,3 @@
-"""Training without reconstruction."""
-
 from torch import Tensor
 
 from capsule_zoo import Decoder

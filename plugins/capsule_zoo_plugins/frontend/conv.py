@@ -1,5 +1,3 @@
-"""Plain 2D convolutions."""
-
 from typing import Literal
 
 import torch

@@ -1,6 +1,5 @@
-"""A backbone from timm."""
-
 import difflib
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -89,14 +88,16 @@ def _cut_backbone(
         hint = f"Did you mean {' or '.join(nearest)}?" if nearest else "See timm.list_models()"
         raise ValueError(f"timm has no backbone '{name}'. {hint}")
 
-    def create(**options: Any) -> Any:
-        return timm.create_model(name, features_only=True, in_chans=channels, **options)
-
+    create: Any = partial(timm.create_model, name, features_only=True, in_chans=channels)
     try:
         whole = create()
     except (RuntimeError, AssertionError, AttributeError) as error:
         raise ValueError(f"timm cannot cut '{name}' into stages ({error}).") from error
-    _require_stage(whole, name, stage)
+    reductions = [info["reduction"] for info in whole.feature_info.info]
+    if len(set(reductions)) == 1 or getattr(whole, "output_fmt", "NCHW") != "NCHW":
+        raise ValueError(f"'{name}' is not a convolutional backbone. Use one such as resnet18.")
+    if stage >= len(reductions):
+        raise ValueError(f"'{name}' has the stages 0 to {len(reductions) - 1}, and no {stage}.")
     options: dict[str, Any] = {"out_indices": (stage,), "pretrained": load}
     if hasattr(whole, "feature_hooks"):
         # The EfficientNet family's own wrapper would keep, and run, the later stages too.
@@ -113,11 +114,3 @@ def _cut_backbone(
             f"the weights of '{name}' could not be loaded from {weights or 'the network'} "
             f"({cause}). Give a whole file of them as frontend.weights, or train from scratch"
         ) from error
-
-
-def _require_stage(whole: Any, name: str, stage: int) -> None:
-    reductions = [info["reduction"] for info in whole.feature_info.info]
-    if len(set(reductions)) == 1 or getattr(whole, "output_fmt", "NCHW") != "NCHW":
-        raise ValueError(f"'{name}' is not a convolutional backbone. Use one such as resnet18.")
-    if stage >= len(reductions):
-        raise ValueError(f"'{name}' has the stages 0 to {len(reductions) - 1}, and no {stage}.")

@@ -1,5 +1,3 @@
-"""The cross-entropy loss."""
-
 from torch import Tensor
 from torch.nn import functional as F
 

@@ -1,5 +1,3 @@
-"""The margin loss."""
-
 from torch import Tensor
 
 from capsule_zoo import Loss, Output

@@ -1,5 +1,3 @@
-"""A plain convolutional network, to compare capsules against."""
-
 from collections.abc import Mapping
 from typing import Any
 

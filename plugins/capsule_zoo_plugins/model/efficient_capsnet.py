@@ -1,5 +1,3 @@
-"""Efficient-CapsNet."""
-
 import math
 from collections.abc import Mapping
 from typing import Any

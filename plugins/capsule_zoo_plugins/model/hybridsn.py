@@ -1,5 +1,3 @@
-"""HybridSN, the usual 3D-2D convolutional baseline for hyperspectral scenes."""
-
 from collections.abc import Mapping
 from typing import Any
 

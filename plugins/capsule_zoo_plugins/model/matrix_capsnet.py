@@ -1,5 +1,3 @@
-"""Matrix capsules with EM routing."""
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,5 +1,3 @@
-"""The CapsNet of the 2017 paper."""
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,5 +1,3 @@
-"""The majority filter."""
-
 import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage

@@ -1,5 +1,3 @@
-"""The random walker."""
-
 import math
 
 import numpy as np

@@ -1,11 +1,8 @@
-"""Routing by agreement."""
-
 import torch
 from einops import einsum
 from torch import Tensor, nn
 
 from capsule_zoo import Capsules, Compete, Routed, Routing, RoutingShape, Sweep
-from capsule_zoo.functional import length
 from capsule_zoo_plugins.routing._options import require_passes
 
 
@@ -47,7 +44,7 @@ class DynamicRouting(Routing):
             logits = logits + einsum(votes, pose, "b i j d, b j d -> b i j")
         couplings = compete(logits.detach() if self.detach else logits, self.leaky)
         pose = self._parents(einsum(couplings, votes, "b i j, b i j d -> b j d"))
-        return Routed(pose, length(pose).to(pose.dtype), couplings)
+        return Routed.from_pose(pose, couplings)
 
     def route(self, sweep: Sweep, inputs: Capsules) -> Routed:
         normaliser = "leaky" if self.leaky else "softmax"
@@ -57,8 +54,7 @@ class DynamicRouting(Routing):
             pose = self._parents(sweep(target, normaliser=normaliser))
             target = pose if target is None else target + pose
         last = sweep.held if self.detach else sweep
-        pose = self._parents(last(target, normaliser=normaliser))
-        return Routed(pose, length(pose).to(pose.dtype))
+        return Routed.from_pose(self._parents(last(target, normaliser=normaliser)))
 
     def _parents(self, total: Tensor) -> Tensor:
         return self.squash(total if self.bias is None else total + self.bias)

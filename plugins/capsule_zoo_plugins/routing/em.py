@@ -1,5 +1,3 @@
-"""Routing by expectation-maximisation."""
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F

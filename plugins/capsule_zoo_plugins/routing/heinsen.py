@@ -1,5 +1,3 @@
-"""EM routing with a benefit for using data and a cost for ignoring it."""
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F

@@ -1,10 +1,7 @@
-"""Inverted dot-product attention routing."""
-
 from einops import einsum
 from torch import Tensor, nn
 
 from capsule_zoo import Capsules, Compete, Routed, Routing, RoutingShape, Sweep
-from capsule_zoo.functional import length
 from capsule_zoo_plugins.routing._options import require_passes
 
 
@@ -39,10 +36,10 @@ class InvertedAttentionRouting(Routing):
             pose = self.squash(einsum(couplings, votes, "b i j, b i j d -> b j d"))
             if remaining:
                 logits = einsum(votes, pose * self.scale, "b i j d, b j d -> b i j")
-        return Routed(pose, length(pose).to(pose.dtype), couplings)
+        return Routed.from_pose(pose, couplings)
 
     def route(self, sweep: Sweep, inputs: Capsules) -> Routed:
         pose = self.squash(sweep(None))
         for _ in range(self.iterations - 1):
             pose = self.squash(sweep(pose * self.scale))
-        return Routed(pose, length(pose).to(pose.dtype))
+        return Routed.from_pose(pose)

@@ -1,5 +1,3 @@
-"""Routing as clustering by direction."""
-
 from einops import einsum
 from torch import Tensor, nn
 
@@ -30,15 +28,13 @@ class KMeansRouting(Routing):
         for _ in range(self.iterations):
             couplings = compete(einsum(votes, _direction(centre), "b i j d, b j d -> b i j"))
             centre = einsum(couplings, votes, "b i j, b i j d -> b j d")
-        pose = self.squash(centre)
-        return Routed(pose, length(pose).to(pose.dtype), couplings)
+        return Routed.from_pose(self.squash(centre), couplings)
 
     def route(self, sweep: Sweep, inputs: Capsules) -> Routed:
         centre = sweep(None)
         for _ in range(self.iterations):
             centre = sweep(_direction(centre))
-        pose = self.squash(centre)
-        return Routed(pose, length(pose).to(pose.dtype))
+        return Routed.from_pose(self.squash(centre))
 
 
 def _direction(centre: Tensor) -> Tensor:

@@ -1,11 +1,9 @@
-"""Couplings as plain parameters."""
-
 import torch
 from einops import einsum
 from torch import Tensor, nn
 
 from capsule_zoo import Capsules, Compete, Routed, Routing, RoutingShape, Sweep
-from capsule_zoo.functional import length, normalise
+from capsule_zoo.functional import normalise
 
 
 class LearnedRouting(Routing):
@@ -22,8 +20,7 @@ class LearnedRouting(Routing):
     def forward(self, votes: Tensor, inputs: Capsules, compete: Compete) -> Routed:
         couplings = compete(self.logits.expand(votes.shape[:3])).to(votes.dtype)
         pose = self.squash(einsum(couplings, votes, "b i j, b i j d -> b j d"))
-        return Routed(pose, length(pose).to(pose.dtype), couplings)
+        return Routed.from_pose(pose, couplings)
 
     def route(self, sweep: Sweep, inputs: Capsules) -> Routed:
-        pose = self.squash(sweep.fixed(normalise(self.logits)))
-        return Routed(pose, length(pose).to(pose.dtype))
+        return Routed.from_pose(self.squash(sweep.fixed(normalise(self.logits))))

@@ -1,10 +1,8 @@
-"""Routing by agreement with scale-invariant couplings."""
-
 from einops import einsum
 from torch import Tensor, nn
 
 from capsule_zoo import Capsules, Compete, Routed, Routing, RoutingShape, Sweep
-from capsule_zoo.functional import length, normalise
+from capsule_zoo.functional import normalise
 from capsule_zoo_plugins.routing._options import require_passes
 
 
@@ -49,7 +47,7 @@ class MaxMinRouting(Routing):
             logits = logits + einsum(votes, pose, "b i j d, b j d -> b i j")
             couplings = self.lower + (self.upper - self.lower) * normalise(logits, "max-min")
             pose = self.squash(einsum(couplings, votes, "b i j, b i j d -> b j d"))
-        return Routed(pose, length(pose).to(pose.dtype), couplings)
+        return Routed.from_pose(pose, couplings)
 
     def route(self, sweep: Sweep, inputs: Capsules) -> Routed:
         total = sweep(None, normaliser="max-min")
@@ -58,4 +56,4 @@ class MaxMinRouting(Routing):
             stretched = sweep(target, normaliser="max-min")
             pose = self.squash(self.lower * total + (self.upper - self.lower) * stretched)
             target = target + pose
-        return Routed(pose, length(pose).to(pose.dtype))
+        return Routed.from_pose(pose)

@@ -1,11 +1,8 @@
-"""The routing of Efficient-CapsNet."""
-
 import torch
 from einops import einsum
 from torch import Tensor, nn
 
 from capsule_zoo import Capsules, Compete, Routed, Routing, RoutingShape, Sweep
-from capsule_zoo.functional import length
 
 
 class SelfAttentionRouting(Routing):
@@ -32,9 +29,8 @@ class SelfAttentionRouting(Routing):
         attention = compete(einsum(votes, target, "b i j d, b j d -> b i j"))
         couplings = (attention + self.priors).to(votes.dtype)
         pose = self.squash(einsum(couplings, votes, "b i j, b i j d -> b j d"))
-        return Routed(pose, length(pose).to(pose.dtype), couplings)
+        return Routed.from_pose(pose, couplings)
 
     def route(self, sweep: Sweep, inputs: Capsules) -> Routed:
         target = sweep(None) * (self.shape.out_capsules / self.shape.out_dim**0.5)
-        pose = self.squash(sweep(target) + sweep.fixed(self.priors))
-        return Routed(pose, length(pose).to(pose.dtype))
+        return Routed.from_pose(self.squash(sweep(target) + sweep.fixed(self.priors)))

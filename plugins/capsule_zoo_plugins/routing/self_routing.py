@@ -1,5 +1,3 @@
-"""Routing by a small network per child."""
-
 import torch
 from einops import einsum
 from torch import Tensor, nn

@@ -1,10 +1,7 @@
-"""Routing by agreement without competition."""
-
 from einops import einsum
 from torch import Tensor, nn
 
 from capsule_zoo import Capsules, Compete, Routed, Routing, RoutingShape, Sweep
-from capsule_zoo.functional import length
 from capsule_zoo_plugins.routing._options import require_passes
 
 
@@ -35,11 +32,11 @@ class SigmoidRouting(Routing):
             pose = self.squash(einsum(couplings, votes, "b i j, b i j d -> b j d"))
             if remaining:
                 logits = logits + einsum(votes, pose, "b i j d, b j d -> b i j")
-        return Routed(pose, length(pose).to(pose.dtype), couplings)
+        return Routed.from_pose(pose, couplings)
 
     def route(self, sweep: Sweep, inputs: Capsules) -> Routed:
         target = None
         for _ in range(self.iterations):
             pose = self.squash(sweep(target, normaliser="sigmoid"))
             target = pose if target is None else target + pose
-        return Routed(pose, length(pose).to(pose.dtype))
+        return Routed.from_pose(pose)

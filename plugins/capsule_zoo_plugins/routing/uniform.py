@@ -1,10 +1,7 @@
-"""No routing at all."""
-
 from einops import einsum
 from torch import Tensor
 
 from capsule_zoo import Capsules, Compete, Routed, Routing, Sweep
-from capsule_zoo.functional import length
 
 
 class UniformRouting(Routing):
@@ -17,8 +14,7 @@ class UniformRouting(Routing):
     def forward(self, votes: Tensor, inputs: Capsules, compete: Compete) -> Routed:
         couplings = compete(votes.new_zeros(votes.shape[:3]))
         pose = self.squash(einsum(couplings, votes, "b i j, b i j d -> b j d"))
-        return Routed(pose, length(pose).to(pose.dtype), couplings)
+        return Routed.from_pose(pose, couplings)
 
     def route(self, sweep: Sweep, inputs: Capsules) -> Routed:
-        pose = self.squash(sweep(None))
-        return Routed(pose, length(pose).to(pose.dtype))
+        return Routed.from_pose(self.squash(sweep(None)))

@@ -1,5 +1,3 @@
-"""Routing by variational Bayes."""
-
 import math
 
 import torch

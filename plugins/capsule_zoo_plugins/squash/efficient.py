@@ -1,5 +1,3 @@
-"""The squash of Efficient-CapsNet."""
-
 import torch
 from torch import Tensor
 

@@ -1,5 +1,3 @@
-"""The original squash with an earlier knee."""
-
 from torch import Tensor
 
 from capsule_zoo import Squash

@@ -1,5 +1,3 @@
-"""No squash."""
-
 from torch import Tensor
 
 from capsule_zoo import Squash

@@ -1,5 +1,3 @@
-"""Layer norm over the pose."""
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F

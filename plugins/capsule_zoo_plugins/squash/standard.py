@@ -1,5 +1,3 @@
-"""The squash of the 2017 paper."""
-
 from torch import Tensor
 
 from capsule_zoo import Squash

@@ -1,5 +1,3 @@
-"""The hyperbolic tangent of the length."""
-
 from torch import Tensor
 
 from capsule_zoo import Squash

@@ -1,5 +1,3 @@
-"""Direction only."""
-
 from torch import Tensor
 
 from capsule_zoo import Squash
