@@ -16,9 +16,7 @@ SWATH_BYTES = 128 << 20
 
 def blocks(rows: int, cols: int, side: int) -> Iterator[Block]:
     """Yield blocks of nearly equal size, at most ``side`` square, that cover a grid row by row."""
-    for down in _runs(rows, side):
-        for across in _runs(cols, side):
-            yield down, across
+    return itertools.product(_runs(rows, side), _runs(cols, side))
 
 
 def _runs(length: int, longest: int) -> list[slice]:
@@ -31,11 +29,8 @@ def bounding_block(block: Block, mask: NDArray[np.bool_]) -> Block | None:
     down, across = np.nonzero(mask[block])
     if not down.size:
         return None
-    top, left = block[0].start, block[1].start
-    return (
-        slice(top + int(down.min()), top + int(down.max()) + 1),
-        slice(left + int(across.min()), left + int(across.max()) + 1),
-    )
+    rows, cols = down + block[0].start, across + block[1].start
+    return slice(int(rows.min()), int(rows.max()) + 1), slice(int(cols.min()), int(cols.max()) + 1)
 
 
 def as_values(scene: Scene, stored: NDArray[Any]) -> NDArray[np.float32]:
@@ -64,30 +59,20 @@ def read_each(scene: Scene, tiles: Iterable[Block], reach: int) -> Iterator[NDAr
     """
     rows, cols, bands = scene.shape
     for run, row_of_tiles in itertools.groupby(tiles, key=lambda tile: tile[0]):
-        down = _mirrored(run, reach, rows)
+        down = _mirror_indices(run, reach, rows)
         widest = SWATH_BYTES // (down.size * bands * scene.cube.dtype.itemsize)
-        waiting = [_mirrored(tile[1], reach, cols) for tile in row_of_tiles]
+        waiting = [_mirror_indices(tile[1], reach, cols) for tile in row_of_tiles]
         while waiting:
             count = max(1, sum(across.max() - waiting[0].min() < widest for across in waiting))
-            yield from _cut_swath(scene, down, waiting[:count])
-            del waiting[:count]
+            together, waiting = waiting[:count], waiting[count:]
+            top, left, right = down.min(), min(map(np.min, together)), max(map(np.max, together))
+            swath = scene.read(slice(top, down.max() + 1), slice(left, right + 1))
+            # Copies, so that a tile that is still in use does not keep its swath in memory.
+            yield from (swath[np.ix_(down - top, across - left)] for across in together)
+            del swath
 
 
-def _cut_swath(
-    scene: Scene, down: NDArray[Any], acrosses: list[NDArray[Any]]
-) -> Iterator[NDArray[Any]]:
-    rows, cols = _span(down), _span(np.concatenate(acrosses))
-    swath = scene.read(rows, cols)
-    for across in acrosses:
-        # A copy, so that a tile that is still in use does not keep its swath in memory.
-        yield swath[np.ix_(down - rows.start, across - cols.start)]
-
-
-def _span(indices: NDArray[Any]) -> slice:
-    return slice(int(indices.min()), int(indices.max()) + 1)
-
-
-def _mirrored(run: slice, reach: int, length: int) -> NDArray[Any]:
+def _mirror_indices(run: slice, reach: int, length: int) -> NDArray[Any]:
     """Return indices as ``numpy.pad(mode="reflect")`` repeats them, however far they reach."""
     period = max(1, 2 * (length - 1))
     indices = np.arange(run.start - reach, run.stop + reach) % period

@@ -14,10 +14,6 @@ from capsule_zoo import Dataset
 from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo._base.files import require_writable, user_path
 
-CACHE_VARIABLE = "CAPSULE_ZOO_CACHE"
-MIRROR_VARIABLE = "CAPSULE_ZOO_MIRROR"
-OFFLINE_VARIABLE = "CAPSULE_ZOO_OFFLINE"
-TIMEOUT_SECONDS = 30
 RETRIES = 2
 
 
@@ -40,7 +36,8 @@ class RemoteFile:
 
 
 _LISTED = tomllib.loads((Path(__file__).parent / "data" / "downloads.toml").read_text("utf-8"))
-FILES = {name: [RemoteFile(**file) for file in files] for name, files in _LISTED.items()}
+FILES = {name: [RemoteFile(**file) for file in facts["files"]] for name, facts in _LISTED.items()}
+CLASSES = {name: facts["classes"] for name, facts in _LISTED.items()}
 
 
 class DownloadedDataset(Dataset):
@@ -59,7 +56,7 @@ def obtain(name: str, files: Sequence[RemoteFile], data_dir: Path | None = None)
     same place. A file with another checksum is refused, and never replaced. A ``.gz`` file is
     also found unpacked, a form for which no checksum is published.
     """
-    cache = user_path(os.environ.get(CACHE_VARIABLE) or pooch.os_cache("capsule-zoo"))
+    cache = user_path(os.environ.get("CAPSULE_ZOO_CACHE") or pooch.os_cache("capsule-zoo"))
     folder = cache / name if data_dir is None else user_path(data_dir)
     paths = []
     for file in files:
@@ -100,14 +97,14 @@ def _child(folder: Path, name: str) -> Path:
 
 def _download(name: str, file: RemoteFile, folder: Path) -> str | None:
     """Try each of the file's addresses in turn. If none gives it, return why."""
-    if os.environ.get(OFFLINE_VARIABLE, "0") not in ("", "0"):
-        return f"{OFFLINE_VARIABLE} forbids downloading it"
+    if os.environ.get("CAPSULE_ZOO_OFFLINE", "0") not in ("", "0"):
+        return "CAPSULE_ZOO_OFFLINE forbids downloading it"
     require_writable(folder)
-    mirror = os.environ.get(MIRROR_VARIABLE)
+    mirror = os.environ.get("CAPSULE_ZOO_MIRROR")
     urls = [f"{mirror.rstrip('/')}/{name}/{file.name}"] if mirror else [file.url, *file.mirrors]
     # The checksum is of the file as published, which a server must not encode again.
     downloader = pooch.HTTPDownloader(
-        timeout=TIMEOUT_SECONDS,
+        timeout=30,
         chunk_size=1 << 16,
         headers={"Accept-Encoding": "identity"},
         hooks={"response": _keep_packed} if file.name.endswith(".gz") else None,
@@ -122,12 +119,11 @@ def _download(name: str, file: RemoteFile, folder: Path) -> str | None:
         )
         try:
             source.fetch(file.name, downloader=downloader)
+            return None
         except OSError as error:
             failures.append(f"{url}: {str(error)[:200]}")
         except ValueError:
             failures.append(f"{url}: it had the wrong checksum")
-        else:
-            return None
     return f"could not be downloaded ({'; '.join(failures)})"
 
 

@@ -1,7 +1,7 @@
 """MNIST, and the data set of clothes in the same format."""
 
 from capsule_zoo.images import ImageData, ImageSet
-from capsule_zoo_datasets.download import DownloadedDataset
+from capsule_zoo_datasets.download import CLASSES, DownloadedDataset
 from capsule_zoo_datasets.idx import read_labelled
 
 
@@ -12,11 +12,10 @@ class MNIST(DownloadedDataset):
     """
 
     name = "mnist"
-    classes = "0; 1; 2; 3; 4; 5; 6; 7; 8; 9"
 
     def load(self) -> ImageData:
-        paths, names = self.fetch(), dict(enumerate(self.classes.split("; ")))
-        parts = (read_labelled(*files, (28, 28), len(names)) for files in (paths[:2], paths[2:]))
+        paths, names = self.fetch(), dict(enumerate(CLASSES[self.name]))
+        parts = (read_labelled(paths[at], paths[at + 1], (28, 28), len(names)) for at in (0, 2))
         train, test = (ImageSet(images[:, None], labels) for images, labels in parts)
         return ImageData(train, {"test": test}, tuple(names), names, self.name)
 
@@ -28,4 +27,3 @@ class FashionMNIST(MNIST):
     """
 
     name = "fashion-mnist"
-    classes = "T-shirt/top; Trouser; Pullover; Dress; Coat; Sandal; Shirt; Sneaker; Bag; Ankle boot"

@@ -12,10 +12,9 @@ from torch.nn import functional as F
 
 from capsule_zoo.images import Batch, ImageData, ImageSet
 from capsule_zoo_datasets.crops import crop_randomly
-from capsule_zoo_datasets.download import DownloadedDataset
+from capsule_zoo_datasets.download import CLASSES, DownloadedDataset
 from capsule_zoo_datasets.idx import explain_damage, read_array, read_labelled
 
-_CLASSES = ("animal", "human", "plane", "truck", "car")
 # The column of the info file, the codes that it may hold, and those to train on.
 _VIEWPOINTS = {
     "elevation": (1, range(9), (0, 1, 2)),
@@ -56,12 +55,12 @@ class SmallNORB(DownloadedDataset):
             train = train.subset(_is_familiar(paths[2], len(train), self.novel))
             familiar = _is_familiar(paths[5], len(test), self.novel)
             tests |= {"familiar": test.subset(familiar), "novel": test.subset(~familiar)}
-        names = dict(enumerate(_CLASSES))
+        names = dict(enumerate(CLASSES[self.name]))
         return ImageData(train, tests, tuple(names), names, "smallnorb")
 
 
 def _read_set(images_path: Path, labels_path: Path) -> ImageSet:
-    pairs, labels = read_labelled(images_path, labels_path, (2, 96, 96), len(_CLASSES))
+    pairs, labels = read_labelled(images_path, labels_path, (2, 96, 96), classes=5)
     pieces = torch.from_numpy(pairs).split(1000)
     halved = torch.cat([F.avg_pool2d(piece.float(), 2).round().byte() for piece in pieces])
     centres = _standardise(halved[..., _CENTRE, _CENTRE])

@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar
 
 from capsule_zoo import Dataset
 from capsule_zoo.scenes import ReadOptions, Scene, open_scene
-from capsule_zoo_datasets.download import DownloadedDataset
+from capsule_zoo_datasets.download import CLASSES, DownloadedDataset
 
 
 class IndianPines(Dataset):
@@ -27,12 +26,10 @@ class IndianPines(Dataset):
 class _HostedScene(DownloadedDataset):
     """A cube and its ground truth as two MATLAB files from the University of the Basque Country."""
 
-    classes: ClassVar[str]
-
     def load(self) -> Scene:
         cube, labels = self.fetch()
         scene = open_scene(cube, ReadOptions(labels=str(labels)))
-        return replace(scene, class_names=dict(enumerate(self.classes.split("; "), 1)))
+        return replace(scene, class_names=dict(enumerate(CLASSES[self.name], 1)))
 
 
 class PaviaUniversity(_HostedScene):
@@ -42,10 +39,6 @@ class PaviaUniversity(_HostedScene):
     """
 
     name = "pavia-university"
-    classes = (
-        "Asphalt; Meadows; Gravel; Trees; Painted metal sheets; Bare soil; Bitumen; "
-        "Self-blocking bricks; Shadows"
-    )
 
 
 class Salinas(_HostedScene):
@@ -55,13 +48,6 @@ class Salinas(_HostedScene):
     """
 
     name = "salinas"
-    classes = (
-        "Broccoli green weeds 1; Broccoli green weeds 2; Fallow; Fallow rough plow; "
-        "Fallow smooth; Stubble; Celery; Grapes untrained; Soil vineyard develop; "
-        "Corn senesced green weeds; Lettuce romaine 4 weeks; Lettuce romaine 5 weeks; "
-        "Lettuce romaine 6 weeks; Lettuce romaine 7 weeks; Vineyard untrained; "
-        "Vineyard vertical trellis"
-    )
 
 
 class KSC(_HostedScene):
@@ -71,11 +57,6 @@ class KSC(_HostedScene):
     """
 
     name = "ksc"
-    classes = (
-        "Scrub; Willow swamp; Cabbage palm hammock; Cabbage palm/oak hammock; Slash pine; "
-        "Oak/broadleaf hammock; Hardwood swamp; Graminoid marsh; Spartina marsh; Cattail marsh; "
-        "Salt marsh; Mud flats; Water"
-    )
 
 
 class Botswana(_HostedScene):
@@ -85,8 +66,3 @@ class Botswana(_HostedScene):
     """
 
     name = "botswana"
-    classes = (
-        "Water; Hippo grass; Floodplain grasses 1; Floodplain grasses 2; Reeds; Riparian; "
-        "Firescar; Island interior; Acacia woodlands; Acacia shrublands; Acacia grasslands; "
-        "Short mopane; Mixed mopane; Exposed soils"
-    )

@@ -1,7 +1,7 @@
-"""What a file may claim before it is refused, and turning a parser's failure into a message."""
+"""Reading a file within limits, and turning a parser's failure into a message."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from capsule_zoo._base.errors import InputError
@@ -56,3 +56,25 @@ def reading(path: Path) -> Iterator[None]:
             f"{path}: cannot be read ({cause}). It may be truncated or damaged; copy or export "
             "it again."
         ) from error
+
+
+def file_head(path: Path) -> bytes:
+    """Return the first 4096 bytes of a file, or say why there are none."""
+    with reading(path):
+        if not path.is_file():
+            raise InputError(f"{path}: no such file. Check the name and the folder.")
+        with path.open("rb") as file:
+            head = file.read(4096)
+    if not head:
+        raise InputError(f"{path}: the file is empty. Copy or export it again.")
+    return head
+
+
+def read_text(path: Path) -> str:
+    """Read a file of UTF-8 text."""
+    require_room(path, 30 * path.stat().st_size)  # Parsed, text grows about this much.
+    with suppress(UnicodeDecodeError):
+        text = path.read_text(encoding="utf-8-sig")
+        if "\0" not in text:  # UTF-16 without a byte-order mark has a NUL after each letter.
+            return text
+    raise InputError(f'{path}: its encoding is not UTF-8. Save it as UTF-8 (Excel: "CSV UTF-8").')

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from capsule_zoo._base.errors import InputError, choices, notice
 from capsule_zoo.registry import list_components, load_component
-from capsule_zoo.scenes.io.limits import list_first, reading, shape_text
+from capsule_zoo.scenes.io.limits import file_head, list_first, reading, shape_text
 from capsule_zoo.scenes.io.reader import Reader, Variable
 
 # More bands than a colour preview or a set of quality masks has.
@@ -25,18 +25,6 @@ _ADVICE = {
 
 class NoCubeError(InputError):
     """The file holds no cube, though it may hold labels."""
-
-
-def file_head(path: Path) -> bytes:
-    """Return the first 4096 bytes of a file, or say why there are none."""
-    with reading(path):
-        if not path.is_file():
-            raise InputError(f"{path}: no such file. Check the name and the folder.")
-        with path.open("rb") as file:
-            head = file.read(4096)
-    if not head:
-        raise InputError(f"{path}: the file is empty. Copy or export it again.")
-    return head
 
 
 def find_reader(path: Path) -> tuple[str, Reader] | None:

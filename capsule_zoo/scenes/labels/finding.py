@@ -10,10 +10,10 @@ import numpy as np
 
 from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo.scenes.io.axes import USUAL, Order, parse_axes
-from capsule_zoo.scenes.io.limits import list_first, reading, shape_text
+from capsule_zoo.scenes.io.limits import file_head, list_first, reading, shape_text
 from capsule_zoo.scenes.io.read_options import ReadOptions
 from capsule_zoo.scenes.io.reader import Variable
-from capsule_zoo.scenes.io.variables import file_head, find_reader, list_variables, match_key
+from capsule_zoo.scenes.io.variables import find_reader, list_variables, match_key
 from capsule_zoo.scenes.labels.classes import Ids, LabelMap
 from capsule_zoo.scenes.labels.grids import fit_raster
 from capsule_zoo.scenes.labels.points import read_points

@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo._base.numbers import parse_number
 from capsule_zoo.scenes.georeference import LONGITUDE_LATITUDE, Points, could_be_degrees, to_pixels
-from capsule_zoo.scenes.io.limits import shape_text
+from capsule_zoo.scenes.io.limits import read_text, shape_text
 from capsule_zoo.scenes.io.read_options import ReadOptions
-from capsule_zoo.scenes.io.text import read_text
 from capsule_zoo.scenes.labels.classes import LabelMap, check_ids, drop_disputed, number_names
 from capsule_zoo.scenes.labels.columns import read_classes
 from capsule_zoo.scenes.labels.tables import Table, find_positions, parse_regions, parse_table

@@ -52,7 +52,7 @@ class ENVIReader(Reader):
             raise header.fault(f"'reflectance scale factor' is {divisor}, not a positive number")
         gain = header.per_band("data gain values") if "data gain values" in values else 1.0
         offset = header.per_band("data offset values") if "data offset values" in values else 0.0
-        place = {
+        place: dict[str, str] = {
             key: values[key] for key in ("map info", "coordinate system string") if key in values
         }
         transform, crs = None, None

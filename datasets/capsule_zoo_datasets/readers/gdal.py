@@ -43,14 +43,9 @@ class GDALReader(Reader):
     def read(self, path: Path) -> dict[str, Variable]:
         gdal_files.require_local(path, set())
         with open_raster(path.absolute()) as image:
-            if image.count:
-                return {"image": describe_image(path, image)}
-            names = {name.rpartition(":")[2]: name for name in image.subdatasets}
-        variables = {}
-        for key, name in names.items():
-            with open_raster(name) as image:
-                variables[key] = describe_image(path, image)
-        return variables
+            parts = {name.rpartition(":")[2]: name for name in image.subdatasets}
+            names = {"image": path.absolute()} if image.count else parts
+        return {key: describe_image(path, name) for key, name in names.items()}
 
 
 class GDALArray(FileArray):
@@ -81,8 +76,13 @@ class GDALArray(FileArray):
         return values
 
 
-def describe_image(path: Path, image: Any) -> Variable:
-    """Return an open raster's bands, left on disk, with all that it says about them."""
+def describe_image(path: Path, name: Path | str) -> Variable:
+    """Return the bands of a raster or a subdataset, left on disk, with what is said of them."""
+    with open_raster(name) as image:
+        return _describe(path, image)
+
+
+def _describe(path: Path, image: Any) -> Variable:
     if "complex" in image.dtypes[0]:
         raise InputError(f"{path}: its values are complex. Export their magnitude.")
     whole = GDALArray(path, image, image.indexes)

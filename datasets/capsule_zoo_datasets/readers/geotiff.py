@@ -34,13 +34,9 @@ class GeoTIFFReader(Reader):
             # ImageJ lists only the first page of a very large stack, and tifffile can do the same.
             if first.count == 1 and re.search(r'(?m)^images=(?!1$)|"truncated": true', description):
                 raise InputError(f"{path}: only the first page is listed. Save it as BigTIFF.")
-            if len(pages) < 2:
-                return {"image": describe_image(path, first)}
-        variables = {}
-        for key, name in pages.items():
-            with open_raster(name) as image:
-                variables[key] = describe_image(path, image)
-        return variables
+        if len(pages) < 2:
+            return {"image": describe_image(path, path.absolute())}
+        return {key: describe_image(path, name) for key, name in pages.items()}
 
 
 def _require_whole_chain(path: Path) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from capsule_zoo._base.errors import InputError
-from capsule_zoo.scenes.io.variables import file_head
+from capsule_zoo.scenes.io.limits import file_head
 
 SERVICE = re.compile(rb"<(GDAL_WM|WCS_GDAL|GDALTileIndex|WM[ST]\w*Capabilities|TileMap)", re.I)
 # These drivers fetch, or open other files that cannot be listed beforehand.
@@ -69,7 +69,9 @@ def parse_xml(path: Path) -> ElementTree.Element:
 
 def _find_sources(path: Path, holder: ElementTree.Element) -> Iterator[Path]:
     """GDAL takes a setting from an attribute or from an element, in any letter case."""
-    settings = [(key, value, {}) for key, value in holder.items()]
+    settings: list[tuple[str, str, dict[str, str]]] = [
+        (key, value, {}) for key, value in holder.items()
+    ]
     settings += [(item.get("key", item.tag), item.text or "", item.attrib) for item in holder]
     for key, text, attributes in settings:
         is_source = _SOURCE_KEYS.fullmatch(key.rpartition("}")[2])

@@ -114,7 +114,7 @@ def _find_class_names(path: Path, entries: Entries, name: str) -> dict[int, str]
         raise InputError(f"{path}: its class names are not UTF-8. Save them as UTF-8.")
     if names and not ids.size:
         has_zero = re.fullmatch("background|undefined|unlabell?ed|unclassified", names[0].lower())
-        ids = np.arange(len(names)) + (0.0 if has_zero else 1.0)
+        ids = np.arange(len(names), dtype=np.float64) + (has_zero is None)
     if len(ids) != len(names) or not np.isfinite(ids).all():
         if names and len(entries[name].lengths) == 3:
             notice(f"{path}: it has {len(names)} class names for {len(ids)} ids: ignored.")
