@@ -149,7 +149,12 @@ def _find_partner(
             pairs = set(zip(ids.values, chosen.values, strict=True))
             is_split = len(pairs) == len(chosen.distinct) > len(ids.distinct)
             if is_split and chosen.is_text and not is_asked:
-                raise _ambiguous(path, [ids, chosen])
+                shared = next(i for i, _ in pairs if sum(i == other for other, _ in pairs) > 1)
+                names = sorted(str(name) for i, name in pairs if i == shared)
+                raise InputError(
+                    f"{path}: one '{ids.title}' has several names in '{chosen.title}': "
+                    f"{', '.join(names[:9])}. Correct them, or pick a column with --labels-key."
+                )
         return None
     best = max(others, key=lambda column: (column.rank, len(column.distinct)))
     rivals = [c for c in others if c.rank == best.rank and c.values != best.values]

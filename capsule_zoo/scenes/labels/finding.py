@@ -103,7 +103,7 @@ class LabelSource:
     ) -> list[str]:
         if key is not None:
             return [match_key(self.path, variables, key, "--labels-key")]
-        if len(variables) == 1:
+        if len(variables) == 1 and not self.holds_cube:
             return list(variables)
         keys = self.find_maps([grid, grid[::-1]])
         if len(keys) == len(_find_pair(keys)) == 2:
@@ -114,7 +114,7 @@ class LabelSource:
                 f"{self.path}: {'more than one' if keys else 'no'} array could be a label map of "
                 f"{shape_text(grid)}, among: {listed}. Name one with --labels-key."
             )
-        if len(self.list_grids()) > 1 and keys != ["labels"]:
+        if keys not in (["labels"], _with_word(self.list_grids(), _LABEL_WORDS)):
             notice(f"{self.path}: '{keys[0]}' is taken as the labels; --labels-key changes that.")
         return keys
 

@@ -133,6 +133,7 @@ def test_class_names_never_shift_or_get_guessed(envi, tmp_path, read, labels):
         ({"lines": None}, "no 'lines'"),
         ({"lines": -11}, "not a whole number"),
         ({"LINES": 10}, "both 11 and 10"),
+        ({"reflectance scale factor": "10,000"}, "not a plain number"),
         ({"samples": 0}, "at least 1"),
         ({"major frame offsets": "{0, 8}"}, "frame offsets"),
         ({"file type": "ENVI Spectral Library"}, "spectral library"),

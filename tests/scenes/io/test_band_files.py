@@ -146,3 +146,11 @@ def test_a_run_finds_its_bands_again_from_another_folder(tmp_path, monkeypatch, 
     with rasterio.open("map.tif") as image:
         assert (image.transform, image.shape) == (UTM, labels.shape)
     assert cz.scenes.open_scene("a.h5").shape == (16, 14, 5)
+
+
+def test_landsats_panchromatic_band_is_read_only_if_a_pattern_names_it(tmp_path, read):
+    cube, _ = crop(rows=12, cols=18, bands=3)
+    for band, name, coarser in ((0, "B4", 2), (1, "B8", 1), (2, "B9", 2)):
+        write_band(tmp_path / f"LC08_L1TP_{name}.TIF", cube[..., band], coarser)
+    assert_array_equal(read(tmp_path).read(), cube[::2, ::2, ::2])
+    assert read(tmp_path / "*.TIF").shape == cube.shape

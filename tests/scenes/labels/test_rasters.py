@@ -7,7 +7,15 @@ from PIL import Image
 
 from capsule_zoo._base.errors import InputError
 from capsule_zoo.scenes import open_scene
-from support.formats import UTM, write_envi, write_hdf5, write_npy, write_tiff, write_v5
+from support.formats import (
+    UTM,
+    indian_pines,
+    write_envi,
+    write_hdf5,
+    write_npy,
+    write_tiff,
+    write_v5,
+)
 
 
 @pytest.fixture
@@ -159,3 +167,15 @@ def test_category_names_name_the_classes(tmp_path, with_labels, first):
             with_labels(path)
     else:
         assert with_labels(path).class_names == {1: "Reed", 2: "Bog"}
+
+
+def test_a_transposed_map_of_a_square_scene_is_refused(tmp_path, read):
+    cube, labels = indian_pines()[:2]
+    path = write_npy(tmp_path / "a.npy", cube)
+    few = labels * (np.random.default_rng(0).random(labels.shape) < 0.1)
+    for right in (labels, few):
+        assert_array_equal(read(path, write_npy(tmp_path / "b.npy", right)).labels, right)
+        turned = write_npy(tmp_path / "c.npy", right.T)
+        with pytest.raises(InputError, match="better when transposed.*--axes cols,rows,bands"):
+            read(path, turned)
+        assert_array_equal(read(path, turned, axes="rows,cols,bands").labels, right.T)

@@ -152,7 +152,10 @@ def test_a_disputed_pixel_is_reported_and_left_out(table, caplog):
         ("row,col,plot\n0,0,P1\n0,1,P2\n", "--labels-key"),
         ("row,col,site,art\n0,0,N,oak\n0,1,N,elm\n0,2,S,elm\n", "site, art.*--labels-key"),
         ("row,col,a,b,class\n0,0,1,7,oak\n0,1,1,7,oak\n0,2,2,5,elm\n", "a, b.*--labels-key"),
-        ("row,col,id,class\n0,0,1,oak\n0,1,1,aok\n0,2,2,elm\n", "id, class.*--labels-key"),
+        (
+            "row,col,id,class\n0,0,1,oak\n0,1,1,aok\n0,2,2,elm\n",
+            "one 'id' has several names.*aok, oak",
+        ),
         ("row,col,id,class\n0,0,0,oak\n0,1,0,oak\n0,2,1,elm\n", "the id 0"),
         ("row;col;class\n0;0;12,000\n0;1;11,000\n", "thousands"),
         ("row,col,class\n", "no points"),
@@ -279,3 +282,10 @@ def test_a_class_of_zero_is_not_dropped_unasked(table, labels):
     assert table(named, labels_key="name")[1] == {1: "elm", 2: "oak"}
     every_pixel = "".join(f"{row},{col},{i}\n" for (row, col), i in np.ndenumerate(labels))
     assert len(table(f"row,col,class\n{every_pixel}")[0]) == np.count_nonzero(labels) < labels.size
+
+
+def test_pixels_with_thousands_marks_are_not_taken_for_decimals(tmp_path):
+    (tmp_path / "a.csv").write_text('row,col,class\n0,"1,120",1\n2,"1,199",2\n')
+    scene = make_scene(3, 1200, 5, labels=None, class_names={})
+    ids = open_labels(tmp_path / "a.csv").read(scene, ReadOptions()).ids
+    assert np.argwhere(ids).tolist() == [[0, 1120], [2, 1199]]

@@ -2,13 +2,14 @@
 
 import math
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from capsule_zoo._base.errors import InputError
-from capsule_zoo._base.numbers import parse_number
+from capsule_zoo._base.numbers import could_be_thousands, parse_number
 from capsule_zoo.scenes.bands import parse_wavelengths, to_nanometres
 from capsule_zoo.scenes.georeference import crs_from_epsg
 from capsule_zoo.scenes.io.limits import require_room
@@ -87,8 +88,10 @@ class Header:
     def number(self, key: str) -> float | None:
         """Return a number, which may be NaN, or None if the key is absent."""
         word = self.word(key)
-        value = float(word) if re.fullmatch("[+-]?(nan|inf)", word) else parse_number(word)
-        if word and (value is None or re.search(r",\d{3}$", word)):
+        with suppress(ValueError):
+            return float(word)
+        value = parse_number(word)
+        if word and (value is None or could_be_thousands(word)):
             raise self.fault(f"'{key}' is '{word[:40]}', which is not a plain number")
         return value
 
