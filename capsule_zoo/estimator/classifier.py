@@ -1,6 +1,7 @@
 """The scikit-learn estimator."""
 
 from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
@@ -17,15 +18,10 @@ from capsule_zoo.estimator.images import ImageLayout
 from capsule_zoo.estimator.pixels import PixelLayout
 from capsule_zoo.registry import SLOTS
 from capsule_zoo.registry.components import Spec
-from capsule_zoo.registry.config import (
-    Sections,
-    merge,
-    model_sections,
-    sections_from,
-)
+from capsule_zoo.registry.config import Sections, merge, sections_from
 from capsule_zoo.registry.options import settings_from
 from capsule_zoo.runs.job import Job
-from capsule_zoo.runs.request import RunRequest, sections_from_flags
+from capsule_zoo.runs.request import RunRequest, layers_from_arguments
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.sources.opening import DataSettings, Source
 from capsule_zoo.training.devices import choose_device
@@ -38,6 +34,7 @@ from capsule_zoo.workflows.train import plan_run
 _DATA_OPTIONS = ("cube_key", "axes", "drop_bands", "validation")
 
 
+@dataclass(eq=False, repr=False)
 class CapsuleClassifier(ClassifierMixin, BaseEstimator):
     """A capsule network that classifies images, or the pixels of a scene. It writes no file.
 
@@ -60,40 +57,22 @@ class CapsuleClassifier(ClassifierMixin, BaseEstimator):
         history_: A row for each epoch.
     """
 
-    def __init__(
-        self,
-        model: Spec | None = None,
-        *,
-        scene: StrPath | Scene | NDArray[Any] | None = None,
-        frontend: Spec | None = None,
-        routing: Spec | None = None,
-        squash: Spec | None = None,
-        decoder: Spec | None = None,
-        loss: Spec | None = None,
-        epochs: int | None = None,
-        batch_size: int | None = None,
-        learning_rate: float | None = None,
-        options: Mapping[str, Any] | None = None,
-        image_shape: InputShape | None = None,
-        device: str = "auto",
-        backend: str = "auto",
-        random_state: int | np.random.RandomState | None = 0,
-    ) -> None:
-        self.model = model
-        self.scene = scene
-        self.frontend = frontend
-        self.routing = routing
-        self.squash = squash
-        self.decoder = decoder
-        self.loss = loss
-        self.epochs = epochs
-        self.batch_size = batch_size
-        self.learning_rate = learning_rate
-        self.options = options
-        self.image_shape = image_shape
-        self.device = device
-        self.backend = backend
-        self.random_state = random_state
+    model: Spec | None = None
+    _: KW_ONLY
+    scene: StrPath | Scene | NDArray[Any] | None = None
+    frontend: Spec | None = None
+    routing: Spec | None = None
+    squash: Spec | None = None
+    decoder: Spec | None = None
+    loss: Spec | None = None
+    epochs: int | None = None
+    batch_size: int | None = None
+    learning_rate: float | None = None
+    options: Mapping[str, Any] | None = None
+    image_shape: InputShape | None = None
+    device: str = "auto"
+    backend: str = "auto"
+    random_state: int | np.random.RandomState | None = 0
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> "CapsuleClassifier":
         """Train a new network on all of ``X``."""
@@ -102,7 +81,7 @@ class CapsuleClassifier(ClassifierMixin, BaseEstimator):
         classes, indices = np.unique(targets, return_inverse=True)
         if len(classes) < 2:
             raise InputError("y holds only one class, and a classifier needs two.")
-        sections = self._sections()
+        sections = self._gather_sections()
         data = settings_from(DataSettings, "data", sections.get("data", {}), {"split": "all"})
         train = settings_from(TrainSettings, "train", sections["train"])
         request, world = (
@@ -144,7 +123,7 @@ class CapsuleClassifier(ClassifierMixin, BaseEstimator):
         tags.input_tags.three_d_array = self.scene is None
         return tags
 
-    def _sections(self) -> Sections:
+    def _gather_sections(self) -> Sections:
         seed = self.random_state
         if not isinstance(seed, int | np.integer):
             seed = int(check_random_state(seed).randint(2**31))
@@ -154,9 +133,5 @@ class CapsuleClassifier(ClassifierMixin, BaseEstimator):
         unused += [f"data.{key}" for key in given.get("data", {}) if key not in _DATA_OPTIONS]
         if unused:
             raise InputError(f"options: {unused[0]} has no effect in an estimator. Leave it out.")
-        return merge(
-            model_sections(self.model),
-            sections_from({kind: getattr(self, kind) for kind in SLOTS}),
-            sections_from_flags({"seed": seed} | {name: getattr(self, name) for name in names}),
-            given,
-        )
+        arguments = {name: getattr(self, name) for name in ("model", "options", *SLOTS, *names)}
+        return merge(*layers_from_arguments(arguments | {"seed": seed}))

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo.runs.classifier import SceneClassifier
 from capsule_zoo.runs.job import Job
-from capsule_zoo.runs.screening import screen_scene
 from capsule_zoo.scenes.inference import Tile, list_tiles, score_tiles
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.scratch import scratch_scores, unload
+from capsule_zoo.scenes.transfer.familiarity import screen_scene
 from capsule_zoo.scenes.transfer.resampling import match_bands
 from capsule_zoo.scenes.windows import blocks
 from capsule_zoo.sources.fingerprints import is_fingerprint_of
@@ -38,7 +38,7 @@ def as_trained(classifier: SceneClassifier, scene: Scene, *, familiar_only: bool
     matched = match_bands(scene, origin.sensor, mean, origin.band_covariance)
     if not familiar_only or is_fingerprint_of(origin.trained_on, matched):
         return matched
-    return screen_scene(classifier, matched)
+    return screen_scene(matched, origin, classifier.preprocessor)
 
 
 def network_tiles(

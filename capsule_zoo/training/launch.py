@@ -31,11 +31,9 @@ _MEETING = "CAPSULE_ZOO_MEETING"
 def join_processes(device: str, devices: int | None, job: partial[Any]) -> Iterator[World]:
     """Yield this process's world.
 
-    Args:
-        device: As ``--device``.
-        devices: With more than 1, this process becomes the main one of that many. With None it
-            joins the job that started it, if one did. With 1 it works alone.
-        job: What the further processes run; a module's function, with arguments that JSON holds.
+    With ``devices`` above 1 it becomes the main one of that many, and the others call ``job``: a
+    module's function, with arguments that JSON holds. With None it joins the job that started it,
+    if one did. With 1 it works alone.
     """
     if devices is not None and devices < 1:
         raise InputError(f"--devices must be at least 1, but got {devices}.")
@@ -46,11 +44,11 @@ def join_processes(device: str, devices: int | None, job: partial[Any]) -> Itera
             local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
             place = choose_device(device, processes=local_size, local_rank=local_rank)
             world = World(place, int(os.environ["RANK"]), size)
-            stack.enter_context(_process_group(world, os.environ.get(_MEETING)))
+            stack.enter_context(_form_group(world, os.environ.get(_MEETING)))
         elif devices is not None and devices > 1:
             world = World(choose_device(device, processes=devices), 0, devices)
-            meeting = stack.enter_context(_workers(devices, job))
-            stack.enter_context(_process_group(world, meeting))
+            meeting = stack.enter_context(_start_workers(devices, job))
+            stack.enter_context(_form_group(world, meeting))
         else:
             world = World(choose_device(device))
         if world.device.type == "cuda":
@@ -74,7 +72,7 @@ def is_main_process() -> bool:
 
 
 @contextmanager
-def _process_group(world: World, meeting: str | None) -> Iterator[None]:
+def _form_group(world: World, meeting: str | None) -> Iterator[None]:
     owned, level = not dist.is_initialized(), logger.level
     if meeting is not None:
         Path(meeting, f"ready-{world.rank}").touch()
@@ -104,7 +102,7 @@ def _process_group(world: World, meeting: str | None) -> Iterator[None]:
 
 
 @contextmanager
-def _workers(size: int, job: partial[Any]) -> Iterator[str]:
+def _start_workers(size: int, job: partial[Any]) -> Iterator[str]:
     """Start ranks 1 and up on this machine, and yield the folder in which all of them meet."""
     threads = torch.get_num_threads()
     share = max(1, threads // size)

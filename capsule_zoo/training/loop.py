@@ -13,11 +13,11 @@ from capsule_zoo._base.progress import Progress, silent
 from capsule_zoo.models.model import Model
 from capsule_zoo.training.batches import Samples
 from capsule_zoo.training.interrupts import Interrupted, defer_signals
-from capsule_zoo.training.scoring import labels_of, score_samples
+from capsule_zoo.training.scoring import measure_accuracy
 from capsule_zoo.training.seeding import reseed
 from capsule_zoo.training.settings import TrainSettings
 from capsule_zoo.training.state import State, add_prefix, take_prefixed
-from capsule_zoo.training.step import Stepper, count_correct, learning_rate
+from capsule_zoo.training.step import Stepper, learning_rate
 from capsule_zoo.training.world import World
 
 # Reading the loss waits for the device, so it is done only this often.
@@ -124,20 +124,20 @@ class Trainer:
         row = {"epoch": len(self.history) + 1, "loss": loss, "train_accuracy": accuracy}
         self.world.copy_from_main(self.network)
         if validation is not None:
-            row["validation_accuracy"] = self._validate(validation)
+            row["validation_accuracy"] = measure_accuracy(self.network, validation, self.world)
         self.history.append(row | {"learning_rate": rate, "seconds": round(self.seconds, 3)})
-        if validation is not None and self._best_row() is self.history[-1]:
+        if validation is not None and self._find_best_row() is self.history[-1]:
             self._best = {name: t.clone() for name, t in self.network.state_dict().items()}
         self._position = 0
         self._totals = torch.zeros_like(self._totals)
-        self._checkpoint()
+        self._save_state()
 
     def _stop_on(self, signal: int) -> None:
         if signal := self.world.largest(signal):
-            self._checkpoint()
+            self._save_state()
             raise Interrupted(signal, f"Interrupted after {len(self.history)} whole epoch(s).")
 
-    def _checkpoint(self) -> None:
+    def _save_state(self) -> None:
         finite = [torch.isfinite(parameter).all() for parameter in self.network.parameters()]
         if not torch.stack(finite).all():
             raise self._explain_divergence("weights")
@@ -159,11 +159,7 @@ class Trainer:
             "--set train.clip=1; with a plugin of your own, run capsule-zoo check on it."
         )
 
-    def _validate(self, samples: Samples) -> float:
-        scores = score_samples(self.network, samples, self.world)
-        return float(count_correct(scores, labels_of(samples, self.world.device))) / len(samples)
-
-    def _best_row(self) -> dict[str, float]:
+    def _find_best_row(self) -> dict[str, float]:
         """Of equally good epochs, the last has trained longest."""
         return max(reversed(self.history), key=lambda row: row["validation_accuracy"])
 
@@ -188,8 +184,12 @@ class Trainer:
             self.world.copy_from_main(self.network)
             kept = f"mean of the last {self._averaged} steps"
         if validation is not None:
-            best = self._best_row()
-            if not self._mean or self._validate(validation) < best["validation_accuracy"]:
+            best = self._find_best_row()
+            if (
+                not self._mean
+                or measure_accuracy(self.network, validation, self.world)
+                < best["validation_accuracy"]
+            ):
                 self.network.load_state_dict(self._best)
                 kept = f"epoch {best['epoch']}, the best on the validation set"
         return kept

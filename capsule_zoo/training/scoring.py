@@ -7,6 +7,7 @@ from capsule_zoo._base.errors import RunError
 from capsule_zoo._base.progress import Progress, silent
 from capsule_zoo.models.model import Model
 from capsule_zoo.training.batches import Samples
+from capsule_zoo.training.step import count_correct
 from capsule_zoo.training.world import World
 
 _BATCH = 128
@@ -33,7 +34,8 @@ def score_samples(
     return scores
 
 
-def labels_of(samples: Samples, device: torch.device) -> Tensor:
-    """Return every sample's labels."""
-    batches = torch.arange(len(samples), device=device).split(_BATCH)
-    return torch.cat([samples.batch(indices, augment=False).labels for indices in batches])
+def measure_accuracy(network: Model, samples: Samples, world: World) -> float:
+    """Return the share of samples that the network gets right."""
+    batches = torch.arange(len(samples), device=world.device).split(_BATCH)
+    labels = torch.cat([samples.batch(indices, augment=False).labels for indices in batches])
+    return float(count_correct(score_samples(network, samples, world), labels)) / len(samples)

@@ -1,6 +1,7 @@
 """One optimisation step: the loss, the optimiser and its schedule."""
 
 import math
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -26,11 +27,8 @@ class _Objective(nn.Module):
 
     def forward(self, batch: Batch, progress: float) -> tuple[Tensor, Tensor]:
         half = _HALF_TYPES.get(self.settings.precision)
-        if half is None:
+        with torch.autocast(batch.inputs.device.type, half) if half else nullcontext():
             output = self.run(batch.inputs, batch.labels)
-        else:
-            with torch.autocast(batch.inputs.device.type, half):
-                output = self.run(batch.inputs, batch.labels)
         loss = self.network.loss(output, batch.labels, progress)
         if output.reconstruction is not None:
             target = batch.inputs if batch.targets is None else batch.targets
@@ -51,7 +49,7 @@ class Stepper:
             )
         self.parameters = [p for p in network.parameters() if p.requires_grad]
         self.optimizer = torch.optim.AdamW(
-            _groups(network, settings.weight_decay), fused=world.device.type != "meta"
+            _group_parameters(network, settings.weight_decay), fused=world.device.type != "meta"
         )
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=settings.precision == "fp16")
 
@@ -92,7 +90,7 @@ class Stepper:
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
 
 
-def _groups(network: Model, weight_decay: float) -> list[dict[str, Any]]:
+def _group_parameters(network: Model, weight_decay: float) -> list[dict[str, Any]]:
     """Group parameters by their share of the rate, which must not change how fast they decay."""
     groups: dict[tuple[float, bool], list[nn.Parameter]] = {(1.0, True): [], (1.0, False): []}
     for name, parameter in network.named_parameters():

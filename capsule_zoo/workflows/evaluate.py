@@ -9,7 +9,7 @@ from capsule_zoo.registry.components import Spec, resolve
 from capsule_zoo.runs.job import Job
 from capsule_zoo.runs.saved import load
 from capsule_zoo.runs.tasks import find_task_class
-from capsule_zoo.runs.tasks.interface import TestRequest
+from capsule_zoo.runs.tasks.interface import EvaluateRequest
 from capsule_zoo.training.devices import choose_device
 from capsule_zoo.training.world import World
 
@@ -37,7 +37,7 @@ def evaluate(
     """
     classifier = load(run, device=device, backend=backend)
     chosen = resolve("refiner", refiner).build() if refiner is not None else None
-    request = TestRequest(run, {"data": data, **flags}, allow_unfamiliar, assume_unseen)
+    request = EvaluateRequest(run, {"data": data, **flags}, allow_unfamiliar, assume_unseen)
     task = find_task_class(classifier).reopen_for_test(classifier, request)
     findings = task.score(Job(classifier, World(choose_device(device)), progress, chosen))
     if findings.metrics["test"] is None:

@@ -9,9 +9,8 @@ from sklearn.linear_model import LinearRegression
 import capsule_zoo as cz
 from capsule_zoo._base.errors import InputError
 from capsule_zoo.scenes import open_scene
-from capsule_zoo.scenes.transfer.band_estimation import band_covariance
 from capsule_zoo.scenes.transfer.resampling import match_bands
-from capsule_zoo.scenes.transfer.training_scene import Sensor
+from capsule_zoo.scenes.transfer.training_scene import Sensor, measure_covariance
 from support.scenes import make_scene, write_scene
 
 TRAINED = make_scene(rows=6, cols=8)
@@ -20,7 +19,7 @@ STORED = TRAINED.read()
 
 def matched(scene, trained=TRAINED):
     everywhere = np.ones(trained.shape[:2], bool)
-    covariance = band_covariance(trained, everywhere, inductive=False, seed=0)
+    covariance = measure_covariance(trained, everywhere, inductive=False, seed=0)
     return match_bands(scene, Sensor.from_scene(trained), trained.read().mean((0, 1)), covariance)
 
 

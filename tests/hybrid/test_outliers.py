@@ -11,7 +11,7 @@ from capsule_zoo.estimator.images import ImageLayout
 from capsule_zoo.evaluation.baselines import svm_baselines
 from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
 from capsule_zoo.scenes.features.spectra import draw_sample
-from capsule_zoo.scenes.transfer.band_estimation import band_covariance
+from capsule_zoo.scenes.transfer.training_scene import measure_covariance
 from capsule_zoo_plugins.refiner._edges import EdgeMetric
 from support.scenes import make_scene
 
@@ -48,7 +48,9 @@ def test_features_stay_as_they_were_and_the_wild_ones_are_bounded(faulty):
 
 
 def test_the_band_covariance_stays(faulty):
-    found, expected = (band_covariance(s, TRAIN, inductive=False, seed=0) for s in (faulty, CLEAN))
+    found, expected = (
+        measure_covariance(s, TRAIN, inductive=False, seed=0) for s in (faulty, CLEAN)
+    )
     np.testing.assert_allclose(found.diagonal(), expected.diagonal(), rtol=0.05)
 
 

@@ -11,6 +11,8 @@ from rasterio.crs import CRS
 import capsule_zoo as cz
 from capsule_zoo.images import ImageSet
 from capsule_zoo.runs.mapping import as_trained
+from capsule_zoo.runs.tasks.interface import EvaluateRequest
+from capsule_zoo.runs.tasks.scenes import SceneTask
 from capsule_zoo.scenes import Scene, open_scene
 from capsule_zoo.scenes.transfer.recognition import find_by_grain, read_grain
 from capsule_zoo.sources.fingerprints import (
@@ -23,6 +25,7 @@ from support.runs import train_quickly
 from support.scenes import make_scene, write_scene
 
 OWN = make_scene()
+BRIEF = {"train.epochs": 1}
 PINES = open_scene("indian-pines")
 EVEN = replace(PINES, cube=PINES.read()[:60, :, ::2], labels=PINES.labels[:60])
 EVEN = replace(EVEN, wavelengths=PINES.wavelengths[::2])
@@ -54,6 +57,7 @@ def screen(model, cube, **facts):
         (lambda cube: cube * 2.0, "about 2 times"),
         (lambda cube: cube / 1e4, "about 0.0001 times"),
         (lambda cube: cube + 1000.0, "offset"),
+        (lambda cube: cube + 3000.0, "offset"),
         (lambda cube: cube[..., ::-1], "reverse order"),
         (lambda cube: np.roll(cube, 30, axis=2), "another order"),
     ],
@@ -80,6 +84,24 @@ def test_a_mild_change_of_light_is_undone(model, gain):
     np.testing.assert_allclose(screen(model, EVEN.cube * gain), EVEN.cube, rtol=0.005)
 
 
+def test_crops_of_any_size_and_place_pass_unchanged(model):
+    whole, rng = PINES.read()[..., ::2], np.random.default_rng(0)
+    for side in (3, 10, 10, 10, 40, 40):
+        top, left = rng.integers(145 - side, size=2)
+        crop = whole[top : top + side, left : left + side]
+        np.testing.assert_array_equal(screen(model, crop), crop)
+
+
+def test_brighter_light_on_a_flat_spectrum_is_not_taken_for_an_offset(tmp_path):
+    rng = np.random.default_rng(0)
+    cube = 80 + rng.normal(0, 12, (24, 31, 1)) + rng.normal(0, 4, (24, 31, 5)) + np.arange(5)
+    own = replace(OWN, cube=cube.astype(np.float32), wavelengths=None)
+    run = train_quickly(write_scene(tmp_path / "own.h5", own), tmp_path / "run", BRIEF)
+    # The ground varies a little less than in training, which favours an offset over a gain.
+    brighter = replace(own, cube=1.1 * (0.95 * own.cube + 0.05 * own.cube.mean(axis=(0, 1))))
+    assert as_trained(cz.load(run), brighter, familiar_only=True).shape == own.shape
+
+
 def test_allow_unfamiliar_goes_on(scene_run, tmp_path):
     data = write_scene(tmp_path / "bright.h5", replace(OWN, cube=OWN.cube * 5.0))
     for call in (cz.evaluate, lambda *a, **k: cz.predict(*a, out=tmp_path / "map.npy", **k)):
@@ -99,7 +121,7 @@ def training_mask(run):
         (lambda a: a[1:6, 1:6], lambda cube: cube),
         (lambda a: a[::-1], lambda cube: cube * 1.1),
         (lambda a: np.rot90(a[2:]), lambda cube: cube // 8 * 8),
-        (lambda a: np.hstack([a, a[:, 5:]]), lambda cube: cube),
+        (lambda a: np.hstack([a, a]), lambda cube: cube),
         (lambda a: a, lambda cube: cube + np.random.default_rng(5).normal(0, 15, cube.shape)),
     ],
     ids=["crop", "tiny crop", "flipped and brighter", "turned and rounded", "mosaic", "noisy"],
@@ -110,6 +132,18 @@ def test_training_pixels_of_a_copy_are_not_scored(scene_run, tmp_path, move, edi
     trained = move(training_mask(scene_run)).sum()
     assert metrics["left_out"]["trained_on"] == trained > 0
     assert metrics["test"]["samples"] == (copy.labels > 0).sum() - trained
+
+
+def test_a_seam_in_a_mosaic_costs_a_few_test_pixels_and_leaks_none(scene_run, tmp_path):
+    """A piece's extent is unknown, so the columns that were cut from it are taken to be there."""
+    cube, labels, trained = (
+        np.hstack([a, a[:, 5:]]) for a in (OWN.cube, OWN.labels, training_mask(scene_run))
+    )
+    data = write_scene(tmp_path / "mosaic.h5", replace(OWN, cube=cube, labels=labels))
+    request = EvaluateRequest(scene_run, {"data": data}, False, False)
+    tested = SceneTask.reopen_for_test(cz.load(scene_run), request).split.test
+    assert not (tested & trained).any()
+    assert set(np.nonzero((labels > 0) & ~trained & ~tested)[1]) <= set(range(26, 31))
 
 
 def test_another_scene_is_scored_whole_but_for_its_gaps(scene_run, tmp_path):

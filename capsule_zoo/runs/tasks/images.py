@@ -23,7 +23,7 @@ from capsule_zoo.runs.predictions import PredictRequest, is_prediction_table, wr
 from capsule_zoo.runs.reopening import Flags, read_array, recovering_signatures, reopen_data
 from capsule_zoo.runs.request import RunRequest
 from capsule_zoo.runs.saved import model_file
-from capsule_zoo.runs.tasks.interface import Findings, Recipe, Task, TestRequest
+from capsule_zoo.runs.tasks.interface import EvaluateRequest, Findings, Recipe, Task
 from capsule_zoo.scenes.splits.masks import Split, save_split
 from capsule_zoo.scenes.splits.split import split_indices
 from capsule_zoo.scenes.splits.stratified import Mask
@@ -149,7 +149,7 @@ class ImageTask(Task[ImageRecipe, ImageClassifier]):
         return cls(data)
 
     @classmethod
-    def reopen_for_test(cls, classifier: ImageClassifier, request: TestRequest) -> Self:
+    def reopen_for_test(cls, classifier: ImageClassifier, request: EvaluateRequest) -> Self:
         task = cls.reopen(classifier, request.flags, with_labels=True)
         if task.was_learned_by(classifier):
             return task.restore_split(request.run, classifier)

@@ -51,7 +51,7 @@ class Findings:
 
 
 @dataclass(frozen=True)
-class TestRequest:
+class EvaluateRequest:
     """The arguments of ``evaluate`` that say what a saved run is tested on."""
 
     run: StrPath
@@ -137,7 +137,7 @@ class Task(ABC, Generic[RecipeT, ClassifierT]):
 
     @classmethod
     @abstractmethod
-    def reopen_for_test(cls, classifier: ClassifierT, request: TestRequest) -> Self:
+    def reopen_for_test(cls, classifier: ClassifierT, request: EvaluateRequest) -> Self:
         """Open labelled data, with all that the run never trained on as the test side."""
 
     def was_learned_by(self, classifier: ClassifierT) -> bool:

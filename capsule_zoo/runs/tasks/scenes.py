@@ -25,7 +25,7 @@ from capsule_zoo.runs.relabelling import match_class_ids
 from capsule_zoo.runs.reopening import Flags, read_array, recovering_signatures, reopen_data
 from capsule_zoo.runs.request import RunRequest
 from capsule_zoo.runs.saved import model_file
-from capsule_zoo.runs.tasks.interface import Findings, Recipe, Task, TestRequest, optional_step
+from capsule_zoo.runs.tasks.interface import EvaluateRequest, Findings, Recipe, Task, optional_step
 from capsule_zoo.scenes.features.augment import AugmentSettings
 from capsule_zoo.scenes.features.patches import ScenePatches
 from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
@@ -33,10 +33,13 @@ from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.splits.masks import Split, load_split, save_split
 from capsule_zoo.scenes.splits.split import make_split
 from capsule_zoo.scenes.splits.stratified import Mask
-from capsule_zoo.scenes.transfer.band_estimation import band_covariance
-from capsule_zoo.scenes.transfer.familiarity import choose_landmarks
 from capsule_zoo.scenes.transfer.recognition import find_training_pixels, sign_pixels
-from capsule_zoo.scenes.transfer.training_scene import Sensor, TrainingScene
+from capsule_zoo.scenes.transfer.training_scene import (
+    Sensor,
+    TrainingScene,
+    choose_landmarks,
+    measure_covariance,
+)
 from capsule_zoo.sources.fingerprints import cube_fingerprint, fingerprint
 from capsule_zoo.sources.opening import DataSettings
 from capsule_zoo.training.batches import Samples
@@ -116,7 +119,9 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
             sensor=Sensor.from_scene(scene),
             trained_on=self._cube_fingerprint,
             training_pixels=pixels,
-            band_covariance=band_covariance(scene, train, inductive=settings.inductive, seed=seed),
+            band_covariance=measure_covariance(
+                scene, train, inductive=settings.inductive, seed=seed
+            ),
             landmarks=choose_landmarks(scene, train),
             signatures=sign_pixels(scene, preprocessor.used.numpy(), pixels),
         )
@@ -177,7 +182,7 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
         return cls(data, maps_test_side_only=True)
 
     @classmethod
-    def reopen_for_test(cls, classifier: SceneClassifier, request: TestRequest) -> Self:
+    def reopen_for_test(cls, classifier: SceneClassifier, request: EvaluateRequest) -> Self:
         task, flags = cls.reopen(classifier, request.flags), request.flags
         is_own = task.was_learned_by(classifier)
         if is_own and flags.get("labels") is None and flags.get("labels_key") is None:

@@ -10,17 +10,18 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.spatial import KDTree
 
-from capsule_zoo.scenes.inference import tile_side
+from capsule_zoo.scenes.inference import list_tiles
 from capsule_zoo.scenes.scene import Scene
-from capsule_zoo.scenes.transfer.training_scene import TrainingScene
-from capsule_zoo.scenes.windows import blocks, bounding_block, read_values
+from capsule_zoo.scenes.transfer.training_scene import Sensor, TrainingScene
+from capsule_zoo.scenes.windows import bounding_block, read_values
 
 RADIUS = 3
 BAND_GROUPS = 4
 # At a true shift, agreeing signs exceed the others by this share, and by this many deviations.
 AGREEMENT = 0.5
-DEVIATIONS = 8.0
+DEVIATIONS = 12.0
 # Or so many signs agree without exception, which one pixel can supply.
 EXACT_SIGNS = 128
 MOST_PIXELS = 50_000
@@ -45,11 +46,9 @@ def sign_pixels(scene: Scene, bands: Mask, pixels: NDArray[Any]) -> Grain:
 
 def find_training_pixels(scene: Scene, bands: Mask, asked: Mask, origin: TrainingScene) -> Mask:
     """Return the ``asked`` pixels that were trained on, in a scene with the run's bands."""
-    trained, sensor = origin.training_pixels[:, :2], origin.sensor
-    copied = find_by_grain(scene, bands, asked, trained, origin.signatures)
-    if copied.any():
-        return copied
-    return find_by_ground(scene, asked, trained, sensor.crs, sensor.transform)
+    trained = origin.training_pixels[:, :2]
+    found = find_by_grain(scene, bands, asked, trained, origin.signatures)
+    return found if found.any() else find_by_ground(scene, asked, trained, origin.sensor)
 
 
 def read_grain(scene: Scene, bands: Mask, pixels: NDArray[Any]) -> Grain:
@@ -58,14 +57,9 @@ def read_grain(scene: Scene, bands: Mask, pixels: NDArray[Any]) -> Grain:
     numbers = _number_pixels(pixels, scene.shape[:2])
     wanted, side = numbers >= 0, 2 * RADIUS
     grain = np.zeros((len(pixels), len(groups), side, side), np.int8)
-    for tile in blocks(*scene.shape[:2], tile_side(scene)):
-        block = bounding_block(tile, wanted)
-        if block is None:
-            continue
-        rows, cols = (
-            slice(max(0, run.start - RADIUS), min(length, run.stop + RADIUS))
-            for run, length in zip(block, wanted.shape, strict=True)
-        )
+    for tile in list_tiles(scene, wanted):
+        block = bounding_block(tile, wanted) or tile
+        rows, cols = (slice(max(0, run.start - RADIUS), run.stop + RADIUS) for run in block)
         values = read_values(scene, (rows, cols))
         sums = np.dstack([values[..., group].sum(axis=2, dtype=np.float64) for group in groups])
         signs = np.nan_to_num(np.sign(np.diff(np.diff(sums, axis=0), axis=1))).astype(np.int8)
@@ -81,10 +75,7 @@ def find_by_grain(
 ) -> Mask:
     """Return which ``asked`` pixels are training pixels, in any of a cube's eight orientations.
 
-    Args:
-        bands: Those that ``trained_grain`` was read from.
-        trained: (n, 2): the training pixels' rows and columns in their own cube.
-        trained_grain: Of ``thin_out(trained)``.
+    ``trained_grain`` is what ``sign_pixels`` gave for their ``(n, 2)`` places, ``trained``.
     """
     found = np.zeros_like(asked)
     pixels = thin_out(np.argwhere(asked))
@@ -95,8 +86,9 @@ def find_by_grain(
     for places, turned in _orientations(trained, trained_grain):
         anchors, signs = thin_out(places), turned.reshape(len(turned), -1)
         for shift in _likely_shifts(anchors, signs, pixels, grain):
-            met = _look_up(numbers, anchors + shift)
-            products = signs[met >= 0] * grain[met[met >= 0]]
+            inside = _lie_within(anchors + shift, asked.shape)
+            met = numbers[tuple((anchors[inside] + shift).T)]
+            products = signs[inside][met >= 0] * grain[met[met >= 0]]
             if _is_agreement(products, turned.shape[1]):
                 moved = places + shift
                 found[tuple(moved[_lie_within(moved, asked.shape)].T)] = True
@@ -145,32 +137,22 @@ def _lie_within(places: NDArray[Any], shape: tuple[int, ...]) -> Mask:
     return np.asarray(((places >= 0) & (places < shape)).all(axis=1))
 
 
-def _look_up(numbers: NDArray[np.int32], places: NDArray[Any]) -> NDArray[np.int32]:
-    inside = _lie_within(places, numbers.shape)
-    found = np.full(len(places), -1, np.int32)
-    found[inside] = numbers[tuple(places[inside].T)]
-    return found
-
-
-def find_by_ground(
-    scene: Scene, asked: Mask, trained: NDArray[Any], crs: str | None, transform: Any
-) -> Mask:
+def find_by_ground(scene: Scene, asked: Mask, trained: NDArray[Any], sensor: Sensor) -> Mask:
     """Return the ``asked`` pixels that share ground with a training pixel on another grid.
 
     Resampling destroys the grain. On the training grid itself none is returned, as the grain then
     tells a copy from another date.
     """
     found = np.zeros_like(asked)
-    if not (crs and scene.crs and transform and scene.transform and asked.any()):
+    if not (sensor.crs and scene.crs and sensor.transform and scene.transform and asked.any()):
         return found
     from rasterio import warp
-    from scipy.spatial import KDTree
 
-    own, other = (np.reshape(numbers, (2, 3)) for numbers in (transform, scene.transform))
+    own, other = (np.reshape(numbers, (2, 3)) for numbers in (sensor.transform, scene.transform))
 
     def locate(offset: float) -> NDArray[Any]:
         points = (trained[:, ::-1] + offset) @ own[:, 1:].T + own[:, 0]
-        points = np.column_stack(warp.transform(crs, scene.crs, *points.T))
+        points = np.column_stack(warp.transform(sensor.crs, scene.crs, *points.T))
         return np.asarray(np.linalg.solve(other[:, 1:], (points - other[:, 0]).T).T[:, ::-1] - 0.5)
 
     try:

@@ -6,7 +6,11 @@ from dataclasses import dataclass, field, fields
 import numpy as np
 from numpy.typing import NDArray
 
+from capsule_zoo.scenes.features.spectra import draw_sample
 from capsule_zoo.scenes.scene import Scene
+from capsule_zoo.scenes.windows import read_values
+
+LANDMARKS = 256
 
 
 @dataclass(frozen=True)
@@ -52,3 +56,21 @@ class TrainingScene:
     def split_key(self) -> object:
         """Equal for two models that learned from the same pixels and labels."""
         return self.training_pixels.tobytes()
+
+
+def measure_covariance(
+    scene: Scene, train_mask: NDArray[np.bool_], *, inductive: bool, seed: int
+) -> NDArray[np.float32]:
+    """Return the covariance of the stored values that preprocessing is fitted to."""
+    spectra = draw_sample(scene, train_mask, inductive, seed).spectra
+    covariance = np.cov(np.where(scene.usable_bands, spectra, 0), rowvar=False, bias=True)
+    return np.atleast_2d(covariance).astype(np.float32)
+
+
+def choose_landmarks(scene: Scene, train_mask: NDArray[np.bool_]) -> NDArray[np.float32]:
+    """Return spectra that stand for a scene: some at random, and a training pixel of each class."""
+    spectra = np.random.default_rng(0).permutation(draw_sample(scene, train_mask, False, 0).spectra)
+    _, firsts = np.unique(np.asarray(scene.labels)[train_mask], return_index=True)
+    places = np.argwhere(train_mask)[firsts].tolist()
+    classes = [read_values(scene, np.s_[row : row + 1, col : col + 1])[0] for row, col in places]
+    return np.where(scene.usable_bands, np.concatenate([spectra[:LANDMARKS], *classes]), 0)
