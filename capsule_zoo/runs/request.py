@@ -58,7 +58,7 @@ class RunRequest:
         """Check and resolve a config's sections."""
         train = settings_from(TrainSettings, "train", sections.get("train", {}))
         data = settings_from(DataSettings, "data", sections.get("data", {}))
-        if data.source is None:
+        if sections.get("data", {}).get("source") is None:
             data = replace(data, source=_choose_default_data(sections))
         source = Source.resolve(data, sections.get("dataset", {}))
         if source.dataset is None and "image_size" not in sections.get("data", {}):

@@ -141,7 +141,6 @@ class _Familiar:
             return float(np.sqrt(np.mean((gaps / self.spread) ** 2)))
 
         before = mismatch(mean, spread)
-        is_cloud = gain > 1 and self.measure(spectra) < _CLEAR_GROUND
         after: dict[str | None, float] = {
             scaled: mismatch(mean / gain, spread / abs(gain)),
             f"its values are offset by about {offset:+.3g}": mismatch(mean - offset, spread),
@@ -149,9 +148,11 @@ class _Familiar:
             # This fits at least as well as reversing does, so it has to fit clearly better.
             "its bands are in another order": 2 * mismatch(mean[order], spread[order]),
         }
-        if is_cloud or 1 / MILD_GAIN < gain < MILD_GAIN:
+        if 1 / MILD_GAIN < gain < MILD_GAIN:
             # That is no fault, and in a flat spectrum it is easily taken for an offset.
             after[None] = after.pop(scaled) / _BENEFIT_OF_DOUBT
+        elif gain > 1 and self.measure(spectra) < _CLEAR_GROUND:
+            del after[scaled]
         best = min(after, key=after.__getitem__)
         if is_far:
             return best if after[best] < 2 * _LEFT_OVER * before else None
