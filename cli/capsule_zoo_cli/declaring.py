@@ -68,14 +68,16 @@ class Commands:
 
 
 class _Strict(TyperCommand):
-    """Refuses an option that is given twice, where the parser would keep the last value."""
+    """Refuses an option that is empty or given twice, which would be ignored in silence."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        given: list[Any] = self.make_parser(ctx).parse_args(list(args))[2]
+        values, _, order = self.make_parser(ctx).parse_args(list(args))
+        given: list[Any] = [] if ctx.resilient_parsing else order
         for each in given:
-            takes_one = not (each.multiple or getattr(each, "is_flag", False))
-            if takes_one and given.count(each) > 1 and not ctx.resilient_parsing:
-                tell(f"Error: {each.opts[0]} takes one value. Give it once.", style="red")
+            is_repeatable = each.multiple or getattr(each, "is_flag", False)
+            if values.get(each.name) == "" or (given.count(each) > 1 and not is_repeatable):
+                fault = "is empty" if values[each.name] == "" else "is given twice"
+                tell(f"Error: {each.opts[0]} takes one value, and {fault}.", style="red")
                 raise typer.Exit(2)
         return super().parse_args(ctx, args)
 

@@ -7,9 +7,14 @@ import time
 import numpy as np
 import pytest
 import yaml
+from PIL import Image
 
 import capsule_zoo as cz
 from capsule_zoo import registry
+from capsule_zoo._base.progress import silent
+from capsule_zoo.workflows.compare.trials import try_variants
+from capsule_zoo.workflows.compare.variants import Request
+from support.images import TINY_CNN
 from support.scenes import make_scene, write_scene
 
 SMALL = {
@@ -210,6 +215,26 @@ def test_different_windows_get_the_same_blocks(data, tmp_path):
     assert result.summary["same_splits"]
     assert training_pixels(narrow) == training_pixels(wide)
     assert yaml.safe_load((narrow / "config.yaml").read_text())["data"]["buffer"] >= 5
+
+
+def test_models_that_would_resize_pictures_differently_get_the_same_ones(tmp_path):
+    for number in range(10):
+        (tmp_path / str(number % 2)).mkdir(exist_ok=True)
+        Image.new("RGB", (400, 400), (25 * number, 0, 200)).save(
+            tmp_path / f"{number % 2}/{number}.png"
+        )
+    request = Request(
+        {"data": str(tmp_path), "batch_size": 2, **TINY_CNN}, {"frontend.stride": [1, 4]}
+    )
+    request.arguments["frontend"] = request.arguments["frontend"] | {"channels": [48]}
+    variants = request.list_variants()
+    alone = [try_variants([v], silent)[0].config["data"]["image_size"] for v in variants]
+    together = try_variants(variants, silent)
+    assert alone[0] != alone[1]
+    assert [trial.config["data"]["image_size"] for trial in together] == [
+        min(filter(None, alone))
+    ] * 2
+    assert together[0].split == together[1].split
 
 
 def test_images_and_a_model_without_capsules(tmp_path):

@@ -37,3 +37,14 @@ def test_the_verdict_claims_only_what_the_intervals_show():
     ]
     assert "only the seeds are shared" in sentences[4]
     assert "97.7%" in sentences[5]
+
+
+@pytest.mark.parametrize(("forest", "is_beaten"), [(0.9, True), (0.75, False)])
+def test_a_baseline_is_held_against_the_best_variant(forest, is_beaten):
+    def row(name, accuracy):
+        figures = {"overall_accuracy": {"mean": accuracy}, "random_forest": {"mean": forest}}
+        return {"name": name, "difference": None, "figures": figures}
+
+    verdict = judge_variants([row("weak", 0.6), row("strong", 0.8)], same_splits=True)
+    assert ("does better" in verdict) == is_beaten
+    assert verdict.endswith("against 80.0% for the best variant, strong.") == is_beaten

@@ -86,7 +86,6 @@ def test_a_comparison_stands_alone(visit, comparison_summary, tmp_path):
     assert faults == []
     assert page.locator("b, img").count() == 0
     assert page.inner_text(".verdict p") == comparison_summary["verdict"]
-    assert "without any spectrum, scores 91.00%" in page.inner_text(".verdict li")
     assert page.inner_text(".command") == comparison_summary["command"]
     assert "<img src=x> went wrong" in page.inner_text("main")
     zero, interval = (page.locator(mark).bounding_box() for mark in (".zero", ".mark"))

@@ -20,8 +20,8 @@ from capsule_zoo.evaluation.metrics import score
 from capsule_zoo.images import ImageSet
 from capsule_zoo.maps.colours import palette
 from capsule_zoo.reports.bands import BandAxis
+from capsule_zoo.reports.comparison_tables import as_csv
 from capsule_zoo.reports.pages import scene_exhibits as exhibits_module
-from capsule_zoo.reports.pages import trust
 from capsule_zoo.reports.pages.charts import Axis, Line, line_chart
 from capsule_zoo.reports.pages.comparison import write_comparison_report
 from capsule_zoo.reports.pages.image_exhibits import lay_out_images
@@ -29,6 +29,7 @@ from capsule_zoo.reports.pages.run import write_run_report
 from capsule_zoo.reports.pages.scene_exhibits import choose_shown_pixels, lay_out_scene
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.splits.split import Split
+from capsule_zoo_cli.commands.training import print_metrics
 from support.scenes import make_scene
 
 
@@ -152,7 +153,7 @@ def test_galleries_rank_images_that_show_two_objects():
     images = ImageSet(np.zeros((3, 2, 300, 5), np.uint8), [[2, 0], [0, 1], [1, 2]])
     scores = np.array([[0.9, 0.1, 0.8], [0.9, 0.4, 0.5], [0.9, 0.8, 0.1]])
     classifier = SimpleNamespace(class_ids=(4, 5, 7), class_names={4: "a", 5: "b"})
-    mistakes, successes = lay_out_images(classifier, images, scores).values()
+    mistakes, successes = lay_out_images(classifier, images, scores)["galleries"].values()
     assert [(card["index"], card["truth"], card["mistaken_for"]) for card in mistakes] == [
         (2, "b + class 7", "a + b"),
         (1, "a + b", "a + class 7"),
@@ -161,15 +162,44 @@ def test_galleries_rank_images_that_show_two_objects():
     assert decoded(successes[0]["source"]).shape == (100, 2, 3)
 
 
-def test_cautions_name_the_classes_that_are_barely_tested():
-    test = score([1] * 30 + [2] * 3, [1] * 33, {1: "maize", 2: "oats", 3: "rye"})
-    assert trust.list_cautions({"test": test})[:3] == [
+def image_page(path, run, **changes):
+    images = ImageSet(np.zeros((33, 1, 2, 2), np.uint8), [0] * 30 + [1] * 3)
+    write_run_report(
+        path,
+        metrics=run.metrics | changes,
+        history=[],
+        classifier=cz.load(run),
+        exhibits={"images": images, "scores": np.tile([0.9, 0.1], (33, 1))},
+    )
+    return path.read_text("utf-8")
+
+
+def test_the_verdict_gives_wilsons_interval_and_names_barely_tested_classes(
+    explained_images, tmp_path
+):
+    test = score([1] * 30 + [2] * 3, [1] * 33, {1: "maize", 2: "<oats>", 3: "rye"})
+    page = image_page(tmp_path / "r.html", explained_images, test=test)
+    assert re.findall("<li>(.*)</li>", page)[:3] == [
         "Not tested at all: rye.",
-        "Tested on fewer than 20 samples: oats.",
-        "Never recognised: oats.",
+        "Tested on fewer than 20 samples: &lt;oats&gt;.",
+        "Never recognised: &lt;oats&gt;.",
     ]
-    verdict = trust.judge_accuracy({"test": test})
-    assert "between 76.43% and 96.86%" in verdict and "commonest class scores 90.91%" in verdict
+    assert "between 76.43% and 96.86%" in page and "commonest class scores 90.91%" in page
+
+
+@pytest.mark.parametrize(("winner", "is_beaten"), [("lda", True), ("position_only", False)])
+def test_page_and_terminal_show_every_baseline_and_say_when_one_wins(
+    explained_images, tmp_path, capsys, winner, is_beaten
+):
+    truth = [1, 1, 2, 2]
+    fair, perfect = score(truth, [1, 1, 2, 1]), score(truth, truth)
+    changes = {"test": fair, "baselines": {"svm": fair, "unheard_of": fair, winner: perfect}}
+    print_metrics(explained_images.metrics | changes)
+    page = image_page(tmp_path / "r.html", explained_images, **changes)
+    for text in (page, capsys.readouterr().out):
+        assert all(title in text for title in ("Per-pixel SVM", "unheard_of"))
+        assert ("does better" in text) == is_beaten
+        assert ("Per-pixel LDA scores 100.0%, against 75.0%" in text) == is_beaten
 
 
 @given(st.lists(st.floats(-1e9, 1e9, width=32) | st.just(np.nan), min_size=1), st.booleans())
@@ -194,3 +224,8 @@ def test_a_comparison_in_which_every_run_failed(comparison_summary, tmp_path):
     write_comparison_report(tmp_path / "r.html", summary)
     page = (tmp_path / "r.html").read_text("utf-8")
     assert "went wrong" in page and "<svg" not in page
+
+
+def test_a_varied_value_is_never_a_formula(comparison_summary):
+    first = comparison_summary["variants"][0] | {"options": {"data": "=1+1.h5", "offset": "-0.5"}}
+    assert ",'=1+1.h5,-0.5," in as_csv(comparison_summary | {"variants": [first]})

@@ -243,8 +243,10 @@ def test_a_format_1_run_is_known_as_ours(name):
         "predict run --out a.npy --out b.npy",
         "train --set train.batch_size=4 --set Train.batch-size=8",
         "compare --seeds 1 --seeds 2",
+        "train --labels=",
+        "explain run --out=",
     ],
 )
-def test_an_option_given_twice_is_refused(cli, words):
+def test_an_option_that_is_empty_or_given_twice_is_refused(cli, words):
     result = cli(*words.split())
     assert (result.exit_code, "takes one value" in result.stderr) == (2, True)

@@ -1,7 +1,7 @@
 """Images as the subject of figures."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,29 +13,19 @@ from torch import Tensor
 from capsule_zoo.images.samples import unit_range
 from capsule_zoo.reports.figures import subject as base
 from capsule_zoo.reports.pages.image_exhibits import as_rgb
-from capsule_zoo.runs.classifier import ImageClassifier
-from capsule_zoo.runs.tasks.images import ImageTask
 
 
 class ImageSubject(base.Subject):
     """Test images, by default one of each class."""
 
     @classmethod
-    def from_task(
-        cls,
-        task: ImageTask,
-        classifier: ImageClassifier,
-        samples: Sequence[base.Sample],
-        is_own: bool,
-    ) -> "ImageSubject":
+    def from_task(cls, task: Any, classifier: Any, samples: Sequence[Any], is_own: bool) -> Self:
         """Choose the images to show. Only the labels of the run's own data are trusted."""
         images = (task.test_sets if is_own else task.data.tests).get("test") or task.data.train
         labels = images.labels.reshape(len(images), -1)
         first = labels.min(axis=1) if labels.size else np.arange(len(images))
         indices = [base.parse_sample(s, [len(images)], "an image's index")[0] for s in samples]
-        indices = (
-            indices or base.order_by_turns(first)[: min(len(set(first)), base.MOST_SHOWN)].tolist()
-        )
+        indices = indices or base.take_turns(first)
         truths = [[classifier.class_ids[k] for k in labels[i]] if is_own else [] for i in indices]
         inputs = unit_range(torch.from_numpy(images.images[indices]))
         places = [f"image {index}" for index in indices]
@@ -54,9 +44,8 @@ class ImageSubject(base.Subject):
         with base.titled_figure("Rebuilt from the winning capsule", *size) as figure:
             grid = figure.subplots(rows, count, squeeze=False)
             for sample, column in enumerate(grid.T):
-                for axes, image in zip(
-                    column, [self.inputs[sample], *rebuilt[sample]], strict=True
-                ):
+                images = self.inputs[sample], *rebuilt[sample]
+                for axes, image in zip(column, images, strict=True):
                     base.show(axes, as_rgb(image.numpy()))
                 column[0].set_title(self.describe(sample))
             for row, axes in enumerate(grid[:, 0]):
@@ -70,8 +59,6 @@ class ImageSubject(base.Subject):
         with base.titled_figure(title, *size) as figure:
             axes = figure.add_subplot(xlabel="dimension", ylabel="offset")
             base.show(axes, mosaic, interpolation="antialiased")
-            axes.set_xticks(
-                (np.arange(dimensions) + 0.5) * width - 0.5, map(str, range(dimensions))
-            )
-            axes.set_yticks((np.arange(steps) + 0.5) * height - 0.5, [f"{x:+.2f}" for x in offsets])
+            axes.set_xticks(np.arange(0.5, dimensions) * width - 0.5, map(str, range(dimensions)))
+            axes.set_yticks(np.arange(0.5, steps) * height - 0.5, [f"{x:+.2f}" for x in offsets])
         return figure

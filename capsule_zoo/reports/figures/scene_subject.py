@@ -1,12 +1,11 @@
 """A scene's pixels as the subject of figures."""
 
 import functools
-import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -20,15 +19,12 @@ from capsule_zoo._base.errors import InputError
 from capsule_zoo.maps.colours import BLUE
 from capsule_zoo.reports.bands import BandAxis, stretch_contrast
 from capsule_zoo.reports.figures import subject as base
-from capsule_zoo.runs.classifier import SceneClassifier
 from capsule_zoo.runs.mapping import as_trained
-from capsule_zoo.runs.tasks.scenes import SceneTask
 from capsule_zoo.scenes.features.spectra import draw_sample
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.windows import read_around
 
 POOL_PIXELS = 128
-_DRAWS_FOR_DATA = 4096
 
 Pixel = Sequence[int]
 
@@ -46,32 +42,27 @@ class SceneSubject(base.Subject):
     pool: Sequence[Pixel]
 
     @classmethod
-    def from_task(
-        cls,
-        task: SceneTask,
-        classifier: SceneClassifier,
-        samples: Sequence[base.Sample],
-        is_own: bool,
-    ) -> "SceneSubject":
+    def from_task(cls, task: Any, classifier: Any, samples: Sequence[Any], is_own: bool) -> Self:
         """Choose the pixels to show. Only the labels of the run's own data are trusted."""
         scene, split = as_trained(classifier, task.data), task.split
         if is_own:
             side = split.test if split.test.any() else split.train
-            pool = np.argwhere(side)[base.order_by_turns(task.labels[side])[:POOL_PIXELS]].tolist()
-            count = min(len(np.unique(task.labels[side])), base.MOST_SHOWN)
+            labels, found = task.labels, np.argwhere(side)
+            groups = labels[side]
         else:
-            pool, count = _draw_pixels_with_data(scene), base.MOST_SHOWN
+            labels = np.zeros(scene.shape[:2], int)
+            found = draw_sample(scene, labels > 0, False, 0).places
+            groups = np.random.default_rng(0).permutation(len(found))  # As if each were a class.
+        pool = found[base.take_turns(groups, POOL_PIXELS)].tolist()
         pixels = [base.parse_sample(s, scene.shape[:2], "a pixel as ROW,COL") for s in samples]
-        for sample, pixel in zip(samples, pixels, strict=True):
-            if not _has_data(scene, pixel):
-                raise InputError(f"--sample {sample}: {scene.source} has no data there.")
-        pixels = pixels or pool[:count]
-        ids = [int(task.labels[row, col]) if is_own else 0 for row, col in pixels]
+        pixels = pixels or found[base.take_turns(groups)].tolist()
+        for row, col in pixels:
+            if read_patches(scene, [(row, col)], 1).isnan().all():
+                raise InputError(f"--sample {row},{col}: {scene.source} has no data there.")
         inputs = read_patches(scene, pixels, classifier.input_shape[1])
         places = [f"pixel {row},{col}" for row, col in pixels]
-        return cls(
-            classifier, inputs, places, [[i] if i else [] for i in ids], scene=scene, pool=pool
-        )
+        truths = [[int(labels[*pixel])] if labels[*pixel] else [] for pixel in pixels]
+        return cls(classifier, inputs, places, truths, scene=scene, pool=pool)
 
     @functools.cached_property
     def spectra(self) -> NDArray[np.float64]:
@@ -91,17 +82,14 @@ class SceneSubject(base.Subject):
 
     def draw_rebuilt(self, rebuilt: Tensor) -> Figure:
         axis, title = BandAxis(self.scene), "Centre pixels rebuilt from the winning capsule"
-        given, made = map(
-            self._unmix_centres, (self.classifier.features(self.inputs), rebuilt[:, 0])
-        )
+        given = self._unmix_centres(self.classifier.features(self.inputs))
+        made = self._unmix_centres(rebuilt[:, 0])
         with _spectrum_panels(title, axis, len(made), columns=5, inches=2.2) as figure:
             for sample, axes in enumerate(figure.axes):
-                axes.plot(
-                    axis.x, axis.spectrum(given[sample]), "0.2", lw=1, label="network's input"
-                )
-                axes.plot(axis.x, axis.spectrum(made[sample]), BLUE, lw=1, label="rebuilt")
+                axes.plot(axis.x, axis.spectrum(given[sample]), "0.2", lw=1)
+                axes.plot(axis.x, axis.spectrum(made[sample]), BLUE, lw=1)
                 axes.set_title(self.describe(sample))
-            figure.axes[0].legend(fontsize=8)
+            figure.axes[0].legend(["network's input", "rebuilt"], fontsize=8)
         return figure
 
     def draw_variations(self, title: str, rebuilt: Tensor, offsets: NDArray[Any]) -> Figure:
@@ -144,19 +132,3 @@ def _spectrum_panels(
             spare.remove()
         figure.supxlabel(axis.label, fontsize=9)
         yield figure
-
-
-def _has_data(scene: Scene, pixel: Pixel) -> bool:
-    return bool(read_patches(scene, [pixel], 1).isfinite().any())
-
-
-def _draw_pixels_with_data(scene: Scene) -> list[Pixel]:
-    rows, cols, _ = scene.shape
-    drawn = np.random.default_rng(0).choice(rows * cols, min(rows * cols, _DRAWS_FOR_DATA), False)
-    pixels = (divmod(place, cols) for place in drawn.tolist())
-    if found := list(itertools.islice((p for p in pixels if _has_data(scene, p)), POOL_PIXELS)):
-        return list(found)
-    raise InputError(
-        f"{scene.source}: none of {len(drawn):,} pixels drawn from it has data. Check its "
-        "no-data value with `capsule-zoo inspect`, or crop it to the part that has data."
-    )

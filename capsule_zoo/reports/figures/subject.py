@@ -90,21 +90,20 @@ class Subject(ABC):
         return scores.gather(1, winners)[:, 0] - scores.scatter(1, winners, 0).amax(dim=1)
 
 
-def order_by_turns(labels: NDArray[Any]) -> NDArray[np.intp]:
-    """Order samples at random within each class, and let the classes take turns."""
+def take_turns(labels: NDArray[Any], most: int | None = None) -> list[int]:
+    """Draw ``most`` indices at random, class by class in turn; by default one of each class."""
     shuffled = np.random.default_rng(0).permutation(len(labels))
     grouped = shuffled[np.argsort(labels[shuffled], kind="stable")]
     turn = np.arange(len(labels)) - np.searchsorted(labels[grouped], labels[grouped])
-    return grouped[np.argsort(turn, kind="stable")]
+    most = most or min(len(np.unique(labels)), MOST_SHOWN)
+    return grouped[np.argsort(turn, kind="stable")][:most].tolist()
 
 
 def parse_sample(sample: Sample, sizes: Sequence[int], form: str) -> list[int]:
     """Return a sample's index along axes of these ``sizes``. ``form`` says how one is written."""
     parts = sample.split(",") if isinstance(sample, str) else np.ravel(sample).astype(str)
     numbers = [int(part) if part.strip().isdecimal() else -1 for part in parts]
-    if len(numbers) != len(sizes) or not all(
-        0 <= n < size for n, size in zip(numbers, sizes, strict=True)
-    ):
+    if len(numbers) != len(sizes) or min(numbers) < 0 or np.greater_equal(numbers, sizes).any():
         first, last = ",".join("0" * len(sizes)), ",".join(str(size - 1) for size in sizes)
         raise InputError(f"--sample {sample}: give {form}, from {first} to {last}.")
     return numbers

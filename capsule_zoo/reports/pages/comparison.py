@@ -17,7 +17,8 @@ def write_comparison_report(path: StrPath, summary: Mapping[str, Any]) -> None:
     variants = summary["variants"]
     sources = {PurePath(variant["data"]).name for variant in variants if variant["data"]}
     subject = ", ".join(summary["varied"]) or "seeds"
-    accuracies, gains = {}, {}
+    accuracies: dict[str, Any] = {}
+    gains: dict[str, Any] = {}
     for variant in variants:
         if figure := variant["figures"].get("overall_accuracy"):
             accuracies[variant["name"]] = figure["values"], []

@@ -18,7 +18,9 @@ _MISTAKES, _SUCCESSES = 24, 8
 def lay_out_images(
     classifier: Classifier, images: ImageSet, scores: NDArray[Any]
 ) -> dict[str, Any]:
-    """Return the cards of each gallery, by its title."""
+    """Return the accuracy's interval, and the cards of each gallery by its title."""
+    from scipy.stats import binomtest
+
     truth = np.sort(images.labels.reshape(len(images), -1), axis=1)
     best = np.sort(np.argsort(-scores, axis=1, kind="stable")[:, : truth.shape[1]], axis=1)
     wrong = (best != truth).any(axis=1)
@@ -39,10 +41,12 @@ def lay_out_images(
             "mistaken_for": " + ".join(names[best[index]]) if wrong[index] else None,
         }
 
-    return {
+    galleries = {
         "Worst mistakes": [card(index) for index in order[wrong[order]][:_MISTAKES]],
         "Narrowest successes": [card(index) for index in order[~wrong[order]][:_SUCCESSES]],
     }
+    interval = binomtest(int((~wrong).sum()), len(wrong)).proportion_ci(method="wilson")
+    return {"galleries": galleries, "interval": interval}
 
 
 def as_rgb(image: NDArray[Any]) -> NDArray[Any]:

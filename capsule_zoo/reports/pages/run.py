@@ -10,7 +10,6 @@ from capsule_zoo._base.files import StrPath
 from capsule_zoo._base.yamlfiles import format_yaml
 from capsule_zoo.evaluation.scoreboard import describe_better_baseline, list_figures, list_scores
 from capsule_zoo.maps.colours import ORANGE
-from capsule_zoo.reports.pages import trust
 from capsule_zoo.reports.pages.charts import Line, line_chart
 from capsule_zoo.reports.pages.image_exhibits import lay_out_images
 from capsule_zoo.reports.pages.privacy import hide_folders
@@ -48,8 +47,6 @@ def write_run_report(
         title=f"{metrics['model']} on {Path(metrics['data']).name or metrics['data']}",
         metrics=metrics,
         test=test,
-        verdict=trust.judge_accuracy(metrics),
-        cautions=trust.list_cautions(metrics),
         scores=test and list_scores(metrics),
         better_baseline=test and describe_better_baseline(metrics["model"], list_figures(metrics)),
         by_distance=distances and _chart_distances(distances),

@@ -64,7 +64,7 @@ def lay_out_scene(
             wrong = split.test & (found != labels)
             pictures[f"{name}_errors"] = paint_masks(wrong=wrong, right=split.test)
     names = {key: class_name(key, scene.class_names) for key in colours}
-    css = {key: hex_colour(colour) for key, colour in {**colours, **_KEY}.items()}
+    css = {key: hex_colour(colour) for key, colour in [*colours.items(), *_KEY.items()]}
     lines = [
         Line(names[key], axis.x, axis.spectrum(mean), css[key]) for key, mean in spectra.items()
     ]

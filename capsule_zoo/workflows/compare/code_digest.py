@@ -34,7 +34,7 @@ def digest_code(providers: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
 
 
 def _source_files(package: str) -> list[Path]:
-    module = sys.modules.get(package)
+    module: Any = sys.modules.get(package)
     if hasattr(module, "__path__"):
         return sorted(path for folder in module.__path__ for path in Path(folder).rglob("*.py"))
     file = Path(getattr(module, "__file__", None) or "")

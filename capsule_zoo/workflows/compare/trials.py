@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo._base.progress import Progress
+from capsule_zoo.images.opening import is_image_source
 from capsule_zoo.runs.request import RunRequest
 from capsule_zoo.runs.tasks import open_task
 from capsule_zoo.scenes.splits.split import parse_split
@@ -38,8 +40,10 @@ def try_variants(variants: Sequence[Variant], progress: Progress) -> list[Trial]
         progress("Checking the variants", done, len(variants))
         trials.append(_try_variant(variant))
     for option, choose in (("buffer", max), ("image_size", min)):
-        values = [trial.fitted[option] for trial in trials if option in trial.fitted]
         for index, trial in enumerate(trials):
+            source = trial.config["data"]["source"]
+            peers = [other.fitted for other in trials if other.config["data"]["source"] == source]
+            values = [fitted[option] for fitted in peers if option in fitted]
             if option in trial.fitted and trial.fitted[option] != (shared := choose(values)):
                 notice(f"All variants get data.{option}={shared}, so that their samples are alike.")
                 trials[index] = _try_variant(trial.variant.with_option("data", option, shared))
@@ -64,6 +68,7 @@ def _try_variant(variant: Variant) -> Trial:
     _, height, width = plan.job.classifier.input_shape
     if data["buffer"] is None and parse_split(data["split"]).kind == "blocks":
         fitted["buffer"] = height
-    if data["image_size"] and "image_size" not in variant.sections.get("data", {}):
+    is_folder = Path(data["source"]).is_dir() and is_image_source(Path(data["source"]))
+    if is_folder and "image_size" not in variant.sections.get("data", {}):
         fitted["image_size"] = [height, width]
     return Trial(variant, plan.config, plan.task.fingerprint + tested, fitted)

@@ -119,8 +119,8 @@ class Request:
         if (runs := math.prod(map(len, self.vary.values()), start=self.seeds)) > MOST_RUNS:
             raise InputError(f"That would be {runs:,} runs. Vary less, or lower --seeds.")
         found = []
-        for values in itertools.product(*self.vary.values()):
-            options = dict(zip(self.vary, values, strict=True))
+        for combination in itertools.product(*self.vary.values()):
+            options = dict(zip(self.vary, combination, strict=True))
             layers = layers_from_arguments(_add_varied(self.arguments, options))
             found.append(Variant(options, merge(*layers)))
         # Varied config files may each name a seed.
