@@ -110,7 +110,5 @@ def _georeference(path: Path, raster: Raster) -> dict[str, str]:
     rotation = f", rotation={math.degrees(angle)!r}" if angle else ""
     keys["map info"] = f"{name}, 1, 1, {x!r}, {y!r}, {width!r}, {height!r}{details}{rotation}"
     if scene.crs:
-        is_wkt1 = scene.crs.lstrip().startswith(("PROJCS[", "GEOGCS[", "LOCAL_CS["))
-        wkt = scene.crs if is_wkt1 else raster.parse_crs().to_wkt()
-        keys["coordinate system string"] = " ".join(wkt.split())
+        keys["coordinate system string"] = raster.parse_crs().to_wkt()
     return keys

@@ -109,9 +109,10 @@ class SceneSubject(base.Subject):
         """Turn (..., features, side, side) into the stored spectra that best fit the centre's."""
         preprocessor: Any = self.classifier.preprocessor
         mean, middle = preprocessor.mean.double().numpy(), features.shape[-1] // 2
-        centred = self.spectra - mean
-        back = np.linalg.lstsq(centred @ preprocessor.projection.numpy(), centred, rcond=1e-6)[0]
-        return np.asarray(features[..., middle, middle].numpy() @ back + mean)
+        centred, count = self.spectra - mean, preprocessor.components
+        components = centred @ preprocessor.projection[:, :count].numpy()
+        back = np.linalg.lstsq(components, centred, rcond=1e-6)[0]
+        return np.asarray(features[..., :count, middle, middle].numpy() @ back + mean)
 
 
 def read_patches(scene: Scene, pixels: Iterable[Pixel], side: int) -> Tensor:
