@@ -50,7 +50,7 @@ class FastConv2d(nn.Conv2d):
     def _margins(self) -> list[int]:
         return list(self._reversed_padding_repeated_twice[::-2])
 
-    def _output_shape(self, images: Tensor) -> tuple[int, int, int, int]:
+    def _output_shape(self, images: Tensor) -> tuple[int, ...]:
         return native.output_shape(images, self.weight, self.stride[0], self._margins())
 
     def _kernels_apply(self, images: Tensor) -> bool:

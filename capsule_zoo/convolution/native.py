@@ -12,15 +12,16 @@ from capsule_zoo.kernels import native as processor
 _native, INSTRUCTION_SETS, missing = processor.load_extension("capsule_zoo.convolution")
 missing = missing or processor.missing
 
+Pair = Sequence[int]
+_OPERANDS = ("bias", "output", "grad_output", "grad_images", "grad_weight")
+
 
 def available() -> bool:
     """Return whether there are kernels for the instruction set in use."""
     return not missing and processor.instruction_set() in INSTRUCTION_SETS
 
 
-def output_shape(
-    images: Tensor, weight: Tensor, stride: int, padding: Sequence[int]
-) -> tuple[int, int, int, int]:
+def output_shape(images: Tensor, weight: Tensor, stride: int, padding: Pair) -> tuple[int, ...]:
     """Return the shape of the convolution's result."""
     height = (images.shape[2] + 2 * padding[0] - weight.shape[2]) // stride + 1
     width = (images.shape[3] + 2 * padding[1] - weight.shape[3]) // stride + 1
@@ -33,19 +34,10 @@ def has_transforms(kernel: int, stride: int) -> bool:
 
 
 def run(
-    kernel: str,
-    images: Tensor,
-    weight: Tensor,
-    stride: int,
-    padding: Sequence[int],
-    *,
-    bias: Tensor | None = None,
-    output: Tensor | None = None,
-    grad_output: Tensor | None = None,
-    grad_images: Tensor | None = None,
-    grad_weight: Tensor | None = None,
+    kernel: str, images: Tensor, weight: Tensor, stride: int, padding: Pair, **given: Tensor | None
 ) -> None:
-    """Run a kernel. The tensors that it fills must be dense, and channels-last if they are maps."""
+    """Run a kernel. Those of ``_OPERANDS`` that it fills must be dense; maps channels-last."""
+    bias, output, grad_output, grad_images, grad_weight = map(given.get, _OPERANDS)
     if not available():
         raise RuntimeError("The convolution kernels need the C extension and a CPU with AVX2.")
     side = weight.shape[3]

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from capsule_zoo.convolution import native
+from capsule_zoo.convolution.native import Pair
 from capsule_zoo.kernels import buffers
-
-Pair = Sequence[int]
 
 
 @torch.library.custom_op("capsule_zoo::conv2d", mutates_args=(), device_types="cpu")

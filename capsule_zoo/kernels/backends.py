@@ -7,6 +7,7 @@ import os
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from capsule_zoo._base.errors import InputError, choices, notice
 from capsule_zoo.kernels import native, triton_sweep, tuning
@@ -88,6 +89,8 @@ def find_transform_obstacle() -> str:
         return "it does not support the transforms of torch.func"
     if forward_ad._current_level >= 0:
         return "it has no forward-mode derivative"
+    if not torch.compiler.is_compiling() and "flop_counter" in repr(_get_current_dispatch_mode()):
+        return "torch's FLOP counter cannot see inside it"
     return ""
 
 

@@ -116,7 +116,9 @@ def _keep_for_sweep(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
 
 
 def _backward_operators(ctx: Any, operands: Tensor) -> Any:
-    return ctx.direct if hasattr(ctx, "direct") and is_ordinary(operands) else torch.ops.capsule_zoo
+    # Batched gradients have no storage, and the dispatcher loops over them.
+    is_direct = hasattr(ctx, "direct") and is_ordinary(operands) and torch._C._has_storage(operands)
+    return ctx.direct if is_direct else torch.ops.capsule_zoo
 
 
 def _slots_backward(ctx: Any, slots: list[Tensor | None]) -> tuple[Tensor | None, ...]:

@@ -72,11 +72,8 @@ def _triton_is_sound(matrices: tuple[int, ...], device: torch.device, dtype: tor
 
 
 def _time(problem: Sequence[Tensor], backend: str, training: bool) -> float:
-    def work() -> object:
-        if training:
-            return trial.with_gradients(problem, backend)
-        return trial.route(problem[0], problem[1], backend)
-
+    forward = functools.partial(trial.route, problem[0], problem[1], backend)
+    work = functools.partial(trial.with_gradients, problem, backend) if training else forward
     try:
         work()  # compiles, and fills the allocator's cache
         return min(trial.seconds(work, problem[0].device) for _ in range(_ROUNDS))

@@ -121,8 +121,7 @@ def create_model(
 
     Args:
         name: A model's name or class, or a YAML file that describes one.
-        input_shape: Channels, height and width. The model's own by default.
-        num_classes: The model's own by default.
+        input_shape: Channels, height and width. Like ``num_classes``, the model's own by default.
         frontend: Like ``routing``, ``squash``, ``decoder`` and ``loss``: a name, a mapping with
             ``name`` and options, or a class, in place of the model's default.
         backend: Where the routing runs.

@@ -27,15 +27,7 @@ _RESCALINGS = 8
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSettings:
-    """One entry of a model's ``layers``.
-
-    Args:
-        kind: A capsule convolution, or a layer in which every child votes for every parent.
-        types: The number of capsules; in a convolution, at each position.
-        dim: Their length; by default that of the layer before.
-        kernel_size: A convolution's window, which ``stride`` and ``padding`` go with.
-        routing: A name, or a mapping with options, in place of the model's. Likewise ``squash``.
-    """
+    """One entry of a model's ``layers``. None keeps the layer's default, or the model's choice."""
 
     kind: Literal["conv", "dense"]
     types: int

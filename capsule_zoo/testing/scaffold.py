@@ -14,11 +14,8 @@ _NAME = re.compile(r"[a-z][a-z0-9]*(-[a-z0-9]+)*")
 def new_plugin(kind: str, name: str, out: StrPath | None = None, *, force: bool = False) -> Path:
     """Write an installable package with a small working component and its test; return its folder.
 
-    Args:
-        kind: The kind of component.
-        name: Its name in the registry.
-        out: A new or empty folder; by default ``<name>-<kind>`` in the working directory.
-        force: Accept a folder that is in use. A file that was edited is still not replaced.
+    ``out`` is a new or empty folder, by default ``<name>-<kind>``. ``force`` accepts one that is in
+    use, but a file that was edited is still not replaced.
     """
     kind, name = require_kind(kind), canonical(name)
     if not _NAME.fullmatch(name):

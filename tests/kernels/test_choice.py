@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import capsule_zoo as cz
 from capsule_zoo.kernels import choose_backend, native, trial, triton_sweep, tuning
@@ -67,6 +68,25 @@ def test_what_the_kernels_cannot_do_goes_to_torch_or_is_refused(built, use):
     torch.testing.assert_close(on("auto"), on("reference"))
     with pytest.raises(cz.InputError, match="The native backend cannot run"):
         on("native")
+
+
+def test_the_flop_counter_sees_the_votes_and_the_convolutions():
+    layer, conv = cz.DenseCapsules(5, 4, 3, 7), cz.FastConv2d(64, 64, 9)
+    with FlopCounterMode(display=False) as routing:
+        layer(POSES)
+    with FlopCounterMode(display=False) as convolving:
+        conv(torch.zeros(4, 64, 20, 20))
+    assert routing.get_total_flops() >= 2 * len(POSES) * layer.weight.numel()
+    assert convolving.get_total_flops() == 2 * 4 * 12 * 12 * conv.weight.numel()
+
+
+def test_a_vectorised_jacobian_equals_the_one_taken_row_by_row():
+    layer = cz.DenseCapsules(5, 4, 3, 7)
+    found = [
+        torch.autograd.functional.jacobian(lambda x: layer(x).activation, POSES, vectorize=batched)
+        for batched in (True, False)
+    ]
+    torch.testing.assert_close(*found)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,3 @@
-from collections.abc import Mapping
-from typing import Any
 
 from capsule_zoo import InputShape, Parts
 from capsule_zoo_plugins.model._dense_head import DenseHeadModel
@@ -37,7 +35,7 @@ class BaselineCNN(DenseHeadModel):
         super().__init__(input_shape, num_classes, parts, frontend, features, hidden, shares)
 
     @classmethod
-    def recipe(cls, samples: int, classes: int) -> Mapping[str, Mapping[str, Any]]:
+    def recipe(cls, samples: int, classes: int) -> dict[str, dict[str, object]]:
         return {
             "train": {"epochs": 10, "batch_size": 128 if samples > 10_000 else 32},
             "image_augment": {"shift": 2},

@@ -1,6 +1,4 @@
 import math
-from collections.abc import Mapping
-from typing import Any
 
 from capsule_zoo import CapsuleNetwork, DenseCapsules, InputShape, Parts, PrimaryCapsules
 
@@ -66,7 +64,7 @@ class EfficientCapsNet(CapsuleNetwork):
         super().__init__(input_shape, num_classes, parts, frontend, primary, [classes])
 
     @classmethod
-    def recipe(cls, samples: int, classes: int) -> Mapping[str, Mapping[str, Any]]:
+    def recipe(cls, samples: int, classes: int) -> dict[str, dict[str, object]]:
         return {
             "train": {
                 "epochs": 5 if samples > 10_000 else 20,

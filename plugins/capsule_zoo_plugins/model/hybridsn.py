@@ -1,5 +1,3 @@
-from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -40,7 +38,7 @@ class HybridSN(DenseHeadModel):
                 nn.init.zeros_(layer.bias)
 
     @classmethod
-    def recipe(cls, samples: int, classes: int) -> Mapping[str, Mapping[str, Any]]:
+    def recipe(cls, samples: int, classes: int) -> dict[str, dict[str, object]]:
         return {"train": {"epochs": 100, "batch_size": 256, "schedule": "constant"}}
 
 
