@@ -40,7 +40,8 @@ def class_mask(targets: Tensor, classes: int) -> Tensor:
         is_hard = ((targets == 0) | (targets == 1)).all()
         return targets.bool() if is_hard else targets
     hits = targets[..., None] == torch.arange(classes, device=targets.device)
-    if _is_free_to_read(targets):
+    # The values are checked only where that neither waits for a device nor breaks a trace.
+    if is_ordinary(targets) and targets.is_cpu and not find_transform_obstacle():
         # Three or more objects of the classes 0 and 1 alone are one-hot rows of another width.
         is_one_hot = targets.ndim == 2 and targets.shape[1] > 2 and not (targets > 1).any()
         if targets.ndim not in (1, 2) or is_one_hot or not hits.any(dim=-1).all():
@@ -63,11 +64,6 @@ def has_class_columns(targets: Tensor, classes: int) -> bool:
             "indices of two objects. Pass one-hot rows as floats: targets.float()."
         )
     return bool((targets <= 1).all())
-
-
-def _is_free_to_read(values: Tensor) -> bool:
-    """Whether looking at the values neither waits for a device nor breaks a trace."""
-    return is_ordinary(values) and values.is_cpu and not find_transform_obstacle()
 
 
 def reconstruction_error(reconstruction: Tensor, target: Tensor) -> Tensor:

@@ -101,9 +101,5 @@ class FastConv2d(nn.Conv2d):
 
 
 def _is_plain_float32(tensor: Tensor) -> bool:
-    return (
-        type(tensor) in (Tensor, nn.Parameter)
-        and tensor.device.type == "cpu"
-        and tensor.dtype == torch.float32
-        and tensor.layout == torch.strided
-    )
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return is_plain and tensor.device.type == "cpu" and tensor.dtype == torch.float32

@@ -89,7 +89,8 @@ def find_transform_obstacle() -> str:
         return "it does not support the transforms of torch.func"
     if forward_ad._current_level >= 0:
         return "it has no forward-mode derivative"
-    if not torch.compiler.is_compiling() and "flop_counter" in repr(_get_current_dispatch_mode()):
+    mode = None if torch.compiler.is_compiling() else _get_current_dispatch_mode()
+    if mode is not None and type(mode).__module__ == "torch.utils.flop_counter":
         return "torch's FLOP counter cannot see inside it"
     return ""
 

@@ -33,8 +33,7 @@ class DirectOperators:
     At small batches the dispatcher's Python wrappers take as long as the kernels do.
     """
 
-    def __init__(self) -> None:
-        self._kernels: Any = None
+    _kernels: Any = None
 
     def sum_votes(
         self, poses: Tensor, weight: Tensor, operands: Tensor, normaliser: str, backend: str

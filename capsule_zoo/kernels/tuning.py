@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,21 +28,14 @@ def fastest(poses: Tensor, weight: Tensor, *, with_triton: bool) -> str:
     batch = min(1 << (poses.shape[0] - 1).bit_length(), _LARGEST_BATCH)
     training = torch.is_grad_enabled() and (poses.requires_grad or weight.requires_grad)
     repeatable = torch.are_deterministic_algorithms_enabled()
-    _latest[shape] = _measure(
-        (batch, *shape), poses.device, dtype, training, with_triton, repeatable
-    )
+    trial_problem = (batch, *shape), poses.device, dtype
+    _latest[shape] = _measure(trial_problem, training, with_triton, repeatable)
     return _latest[shape]
 
 
 @functools.cache
-def _measure(
-    sizes: tuple[int, ...],
-    device: torch.device,
-    dtype: torch.dtype,
-    training: bool,
-    with_triton: bool,
-    repeatable: bool,
-) -> str:
+def _measure(like: tuple[Any, ...], training: bool, with_triton: bool, repeatable: bool) -> str:
+    sizes, device, dtype = like
     # The caller may be under inference mode, autocast or checkpointing, none of which is meant
     # for the trial.
     with (

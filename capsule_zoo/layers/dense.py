@@ -78,13 +78,9 @@ class DenseCapsules(RoutedLayer):
 
     def _make_coordinates(self, rows: int, cols: int) -> Tensor:
         """Return what coordinate addition adds to the votes of each child."""
-
-        def centres(count: int) -> Tensor:
-            steps = torch.arange(count, device=self.weight.device, dtype=self.weight.dtype)
-            return (steps + 0.5) / count
-
         side = self.weight.shape[-1]
         across, down = (side - 1, 2 * side - 1) if self.matrix else (0, 1)
         places = self.weight.new_zeros(len(self.weight), rows, cols, self.shape.out_dim)
-        places[..., across], places[..., down] = centres(cols), centres(rows)[:, None]
+        centres = torch.arange(max(rows, cols), device=places.device, dtype=places.dtype) + 0.5
+        places[..., across], places[..., down] = centres[:cols] / cols, centres[:rows, None] / rows
         return places.flatten(0, 2)

@@ -181,9 +181,5 @@ def has_fast_path(routing: type) -> bool:
 
     A subclass that overrides only ``forward`` must not silently run its parent's ``route``.
     """
-    for owner in routing.__mro__:
-        if "route" in vars(owner):
-            return vars(owner)["route"] is not None
-        if "forward" in vars(owner):
-            break
-    return False
+    owner = next(base for base in routing.__mro__ if vars(base).keys() & {"route", "forward"})
+    return vars(owner).get("route") is not None

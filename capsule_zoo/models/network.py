@@ -87,7 +87,11 @@ class CapsuleNetwork(Model):
         poses = self._view_windows(field.pose[0], field.grid, rows, cols)
         activations = self._view_windows(field.activation[0, :, None], field.grid, rows, cols)
         grid = (poses.shape[3], poses.shape[4])
-        step = max(1, _SCAN_VOTES // (self._count_most_votes(grid) * cols))
+        # No convolutional layer has many more positions than the primary capsules.
+        positions = grid[0] * grid[1] if isinstance(self.layers[0], ConvCapsules) else 1
+        shapes = [layer.shape for layer in self.layers if isinstance(layer, RoutedLayer)]
+        votes = positions * max(s.in_capsules * s.out_capsules * s.out_dim for s in shapes)
+        step = max(1, _SCAN_VOTES // (votes * cols))
         scores = []
         for pose, activation in zip(poses.split(step), activations.split(step), strict=True):
             children = Capsules(
@@ -97,16 +101,6 @@ class CapsuleNetwork(Model):
             )
             scores.append(self.classify(children).scores)
         return torch.cat(scores).unflatten(0, (rows, cols))
-
-    def _count_most_votes(self, grid: tuple[int, int]) -> int:
-        """Return how many values the votes of one sample take in the largest layer."""
-        sizes = []
-        for layer in self.layers:
-            assert isinstance(layer, RoutedLayer)
-            grid = layer.output_grid(*grid) if isinstance(layer, ConvCapsules) else (1, 1)
-            children, _, parents, dim = layer.shape
-            sizes.append(grid[0] * grid[1] * children * parents * dim)
-        return max(sizes)
 
     def _view_windows(self, field: Tensor, grid: tuple[int, int], rows: int, cols: int) -> Tensor:
         """View a tile's capsules as those that each of its windows would have, without a copy."""

@@ -80,11 +80,9 @@ def choose_parts(
             chosen["squash"] = choose("squash")
         elif squash := squash_for(routing, wanted.get("squash")):
             chosen["squash"] = squash
-    if routing is not None and routing.cls.default_loss is not None:
-        chosen["loss"] = choose("loss", routing.cls.default_loss, routing)
-    else:
-        chosen["loss"] = choose("loss")
-    squash, loss = chosen.get("squash"), chosen["loss"]
+    owner = routing if routing and routing.cls.default_loss else model
+    loss = chosen["loss"] = choose("loss", getattr(owner.cls, "default_loss", None), owner)
+    squash = chosen.get("squash")
     if squash is not None and loss.cls.needs_lengths and not squash.cls.bounded:
         raise InputError(
             f"The loss '{loss.name}' needs capsule lengths that vary between 0 and 1, which the "

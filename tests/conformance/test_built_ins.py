@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy.io import savemat
 
-from capsule_zoo import registry
 from capsule_zoo.testing import check_component
+from capsule_zoo_datasets.download import FILES
 from support import formats
 from support.components import built_in, small_model
 from support.images import idx_bytes, norb_bytes
@@ -39,9 +39,8 @@ def data_dir(tmp_path_factory):
         pairs = random.integers(256, size=(5, 2, 96, 96), dtype=np.uint8)
         for part, values in {"dat": pairs, "cat": np.arange(5), "info": np.zeros((5, 4))}.items():
             (folder / f"smallnorb-{side}-{part}.mat").write_bytes(norb_bytes(values))
-    for name in built_in("dataset"):
-        files = getattr(registry.load_component("dataset", name), "files", ())
-        for file, values in zip(files, formats.crop(), strict=False):
+    for name in ("pavia-university", "salinas", "ksc", "botswana"):
+        for file, values in zip(FILES[name], formats.crop(), strict=True):
             savemat(folder / file.name, {"values": values})
     return folder
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 import capsule_zoo as cz
 from capsule_zoo.functional import length
 from capsule_zoo.layers import conv
+from capsule_zoo.layers.conv import Windows
 from capsule_zoo.layers.routed import compete_locally
-from capsule_zoo.layers.windows import Windows
 
 ROUTINGS = cz.list_components("routing")
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from capsule_zoo._base.errors import InputError
 from capsule_zoo.scenes import Variable
+from capsule_zoo.scenes.io.axes import parse_axes
 from capsule_zoo.testing.checks.suite import Finding, Suite, attempt, require
 
 _HEAD_BYTES = 4096
@@ -47,9 +48,8 @@ class Checks(Suite):
             shape, dtype, axes = variable.data.shape, variable.data.dtype, variable.axes
             is_raster = len(shape) in (2, 3) and dtype.kind in "biuf"
             require(is_raster, f"'{name}' must be numbers on 2 or 3 axes, not {dtype} {shape}.")
-            if axes is not None and len(shape) == 3:
-                otherwise = f"The axes of '{name}' must be like 'bands,rows,cols', not {axes!r}."
-                require(sorted(axes.split(",")) == ["bands", "cols", "rows"], otherwise)
+            otherwise = f"The axes of '{name}' must be like 'bands,rows,cols', not {axes!r}."
+            require(axes is None or len(shape) == 2 or parse_axes(axes), otherwise)
         for file, original in originals.items():
             require(filecmp.cmp(file, original, shallow=False), f"Reading changes {file.name}.")
 

@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor, nn
 
-from capsule_zoo.testing.checks.modules import ModuleChecks, require_same, require_shape
+from capsule_zoo.testing.checks import modules
+from capsule_zoo.testing.checks.modules import require_same, require_shape, require_unit_range
 from capsule_zoo.testing.checks.suite import attempt, require
 
 DIM = 6
 
 
-class Checks(ModuleChecks):
+class Checks(modules.ModuleChecks):
     def build(self) -> nn.Module:
         return self.component.build(DIM)
 
@@ -35,12 +36,9 @@ class Checks(ModuleChecks):
         require(self.component.cls.bounded, "It declares bounded = False.", "skipped")
         poses = torch.randn(3, 50, DIM) * torch.logspace(-2, 3, 50)[:, None]
         lengths = self.build().eval()(poses).norm(dim=-1)
-        low, high = float(lengths.min()), float(lengths.max())
-        require(
-            high <= 1 + 1e-4 and high - low > 0.01,
-            f"Its lengths become class scores and must vary within [0, 1], but span {low:.3g} to "
-            f"{high:.3g}. If that is meant, declare bounded = False in the class.",
-        )
+        advice = "They become class scores. If that is not meant, declare bounded = False."
+        require_unit_range("lengths", lengths, advice)
+        require(lengths.max() - lengths.min() > 0.01, f"Its lengths do not vary. {advice}")
 
     def check_float16_range(self) -> None:
         poses, squash = torch.zeros(3, 5, DIM), self.build().eval()

@@ -1,4 +1,3 @@
-
 from capsule_zoo import InputShape, Parts
 from capsule_zoo_plugins.model._dense_head import DenseHeadModel
 

@@ -3,17 +3,17 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from capsule_zoo.scenes import Scene
 from capsule_zoo.scenes.features.spectra import Matrix, sample_scene, smoothest_axes
+from capsule_zoo_plugins.refiner import Indices, Mask, Scores
 
 # Resampling repeats pixels, and a repeat says nothing of the noise. But if fewer than this share
 # of neighbours differ, the cube has no noise, and every difference is an edge.
 NOISY_SHARE = 0.2
 
 
-def neighbours(valid: NDArray[np.bool_]) -> NDArray[np.intp]:
+def neighbours(valid: Mask) -> Indices:
     """Return the (2, pairs) indices, among the valid pixels, of those that share a side."""
     index = np.where(valid, np.cumsum(valid).reshape(valid.shape) - 1, -1)
     across, down = (index[:, :-1], index[:, 1:]), (index[:-1], index[1:])
@@ -35,9 +35,7 @@ class EdgeMetric:
     axes: Matrix
 
     @classmethod
-    def fit(
-        cls, scene: Scene, scores: NDArray[np.float32], valid: NDArray[np.bool_], components: int
-    ) -> "EdgeMetric":
+    def fit(cls, scene: Scene, scores: Scores, valid: Mask, components: int) -> "EdgeMetric":
         """Fit to a sample of the scene, which must have a valid pixel."""
         sample = sample_scene(scene)
         spectra = sample.spectra[:, scene.usable_bands].astype(np.float64)
@@ -56,7 +54,7 @@ class EdgeMetric:
         typical = np.median(np.linalg.norm(steps / noise, axis=1)) if len(steps) else 0
         return cls(scene, mean, axes / noise / (spread[:, None] * max(float(typical), 1e-6)))
 
-    def features(self, window: tuple[slice, slice], valid: NDArray[np.bool_]) -> Matrix:
+    def features(self, window: tuple[slice, slice], valid: Mask) -> Matrix:
         """Return the (pixels, components) image of a window's ``valid`` pixels."""
         good = self.scene.usable_bands
         lines = zip(self.scene.read(*window), valid, strict=True)

@@ -1,9 +1,9 @@
 import numpy as np
-from numpy.typing import NDArray
 from scipy import ndimage
 
 from capsule_zoo import Refiner
 from capsule_zoo.scenes import Scene
+from capsule_zoo_plugins.refiner import Indices, Mask, Scores
 
 
 class MajorityRefiner(Refiner):
@@ -23,20 +23,12 @@ class MajorityRefiner(Refiner):
             raise ValueError(f"size must be odd and at least 3, got {size}.")
         self.size = size
 
-    def refine(
-        self,
-        scores: NDArray[np.float32],
-        scene: Scene,
-        pinned: NDArray[np.integer],
-        valid: NDArray[np.bool_],
-    ) -> NDArray[np.float32]:
+    def refine(self, scores: Scores, scene: Scene, pinned: Indices, valid: Mask) -> Scores:
         return self.by_tile(
             scores, self.size // 2, lambda at: self._vote(scores[at], pinned[at], valid[at])
         )
 
-    def _vote(
-        self, scores: NDArray[np.float32], pinned: NDArray[np.integer], valid: NDArray[np.bool_]
-    ) -> NDArray[np.float32]:
+    def _vote(self, scores: Scores, pinned: Indices, valid: Mask) -> Scores:
         choice = np.where(pinned >= 0, pinned, scores.argmax(axis=-1))
         ballots = (choice[..., None] == np.arange(scores.shape[2])).astype(np.float32)
         size = [min(self.size, 2 * length + 1) for length in valid.shape]

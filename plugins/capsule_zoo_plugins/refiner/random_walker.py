@@ -1,12 +1,12 @@
 import math
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import sparse
 from scipy.sparse.linalg import splu
 
 from capsule_zoo import Refiner
 from capsule_zoo.scenes import Scene
+from capsule_zoo_plugins.refiner import Indices, Mask, Scores
 from capsule_zoo_plugins.refiner._edges import EdgeMetric, Matrix, neighbours
 
 # Influence falls by e with each radius, and tiles overlap by this many.
@@ -50,16 +50,10 @@ class RandomWalkerRefiner(Refiner):
         self.radius, self.sharpness, self.trust = radius, sharpness, trust
         self.components = components
 
-    def refine(
-        self,
-        scores: NDArray[np.float32],
-        scene: Scene,
-        pinned: NDArray[np.integer],
-        valid: NDArray[np.bool_],
-    ) -> NDArray[np.float32]:
+    def refine(self, scores: Scores, scene: Scene, pinned: Indices, valid: Mask) -> Scores:
         metric = EdgeMetric.fit(scene, scores, valid, self.components) if valid.any() else None
 
-        def walk(window: tuple[slice, slice]) -> NDArray[np.float32]:
+        def walk(window: tuple[slice, slice]) -> Scores:
             has_data = valid[window]
             refined = np.zeros(scores[window].shape, np.float32)
             if metric is not None and has_data.any():
@@ -71,7 +65,7 @@ class RandomWalkerRefiner(Refiner):
 
         return self.by_tile(scores, math.ceil(OVERLAP_RADII * self.radius), walk)
 
-    def _graph(self, features: Matrix, prior: Matrix, pairs: NDArray[np.intp]) -> sparse.csr_array:
+    def _graph(self, features: Matrix, prior: Matrix, pairs: Indices) -> sparse.csr_array:
         first, second = pairs
         distance = np.linalg.norm(features[first] - features[second], axis=1)
         disagreement = np.abs(prior[first] - prior[second]).sum(axis=1) / 2
@@ -81,7 +75,7 @@ class RandomWalkerRefiner(Refiner):
         return one_way + one_way.T
 
 
-def _solve(graph: sparse.csr_array, prior: Matrix, pinned: NDArray[np.integer]) -> Matrix:
+def _solve(graph: sparse.csr_array, prior: Matrix, pinned: Indices) -> Matrix:
     free = pinned < 0
     result = np.where(free[:, None], prior, pinned[:, None] == np.arange(prior.shape[1]))
     if free.any():

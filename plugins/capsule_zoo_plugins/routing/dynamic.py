@@ -2,11 +2,11 @@ import torch
 from einops import einsum
 from torch import Tensor, nn
 
-from capsule_zoo import Capsules, Compete, Routed, Routing, RoutingShape, Sweep
-from capsule_zoo_plugins.routing._options import require_passes
+from capsule_zoo import Capsules, Compete, Routed, RoutingShape, Sweep
+from capsule_zoo_plugins.routing._iterative import IterativeRouting
 
 
-class DynamicRouting(Routing):
+class DynamicRouting(IterativeRouting):
     """Routing by agreement: children favour the parents that their votes agree with.
 
     From ``b = 0``, each pass sets ``c_ij = softmax_j(b_ij)``, ``v_j = squash(sum_i c_ij u_ij)``
@@ -14,7 +14,6 @@ class DynamicRouting(Routing):
     Hinton (2017), arXiv:1710.09829.
 
     Args:
-        iterations: The number of passes.
         leaky: Give each child a further logit fixed at zero, an "orphan" parent.
         bias: Add a learned vector per parent before the squash, as the authors' code does.
         detach: Pass no gradient through the couplings, as many reproductions do. The output is
@@ -31,8 +30,8 @@ class DynamicRouting(Routing):
         bias: bool = False,
         detach: bool = False,
     ) -> None:
-        super().__init__(shape, squash)
-        self.iterations, self.leaky, self.detach = require_passes(iterations), leaky, detach
+        super().__init__(shape, squash, iterations=iterations)
+        self.leaky, self.detach = leaky, detach
         parents = (self.shape.out_capsules, self.shape.out_dim)
         self.bias = nn.Parameter(torch.full(parents, 0.1)) if bias else None
 

@@ -2,13 +2,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from capsule_zoo import Capsules, Compete, Routed, Routing, RoutingShape
+from capsule_zoo import Capsules, Compete, Routed, RoutingShape
 from capsule_zoo.functional import widened
 from capsule_zoo_plugins.routing._gaussians import fit
-from capsule_zoo_plugins.routing._options import require_passes, require_positive
+from capsule_zoo_plugins.routing._iterative import IterativeRouting
 
 
-class EMRouting(Routing):
+class EMRouting(IterativeRouting):
     """Each parent is a Gaussian fitted to its votes, and is active if they cluster tightly.
 
     Each pass fits ``mu_j`` and ``var_j`` under the weights ``r_ij = c_ij a_i``, of total ``m_j``,
@@ -18,7 +18,6 @@ class EMRouting(Routing):
     (2019), arXiv:1907.00652.
 
     Args:
-        iterations: The number of passes.
         inverse_temperature: ``lambda_t`` is this times ``1 - 0.95^t`` on pass ``t``.
         variance_floor: Added to each variance, or a parent with one child would have none. A
             layer with only a few children per parent needs about 0.5, or each parent shrinks
@@ -41,15 +40,14 @@ class EMRouting(Routing):
         variance_floor: float = 5e-4,
         data_per_parent: float | None = 100.0,
     ) -> None:
-        super().__init__(shape, squash)
+        super().__init__(shape, squash, iterations=iterations)
         children, _, parents, _ = self.shape
-        self.iterations = require_passes(iterations)
-        self.inverse_temperature = require_positive("inverse_temperature", inverse_temperature)
-        self.variance_floor = require_positive("variance_floor", variance_floor)
-        self.cost_scale = 1.0
-        if data_per_parent is not None:
-            require_positive("data_per_parent", data_per_parent)
-            self.cost_scale = data_per_parent * parents / children
+        self.inverse_temperature, self.variance_floor = inverse_temperature, variance_floor
+        self.data_per_parent = data_per_parent
+        self.cost_scale = 1.0 if data_per_parent is None else data_per_parent * parents / children
+        for name in ("inverse_temperature", "variance_floor", "data_per_parent"):
+            if getattr(self, name) is not None and getattr(self, name) <= 0:
+                raise ValueError(f"{name} must be positive, got {getattr(self, name)}.")
         self.beta_u = nn.Parameter(torch.zeros(parents))
         self.beta_a = nn.Parameter(torch.zeros(parents))
 

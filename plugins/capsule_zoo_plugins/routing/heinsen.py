@@ -2,33 +2,29 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from capsule_zoo import Capsules, Compete, Routed, Routing, RoutingShape
+from capsule_zoo import Capsules, Compete, Routed, RoutingShape
 from capsule_zoo.functional import widened
 from capsule_zoo_plugins.routing._gaussians import fit
-from capsule_zoo_plugins.routing._options import require_passes
+from capsule_zoo_plugins.routing._iterative import IterativeRouting
 
 _EPSILON = 1e-5
 
 
-class HeinsenRouting(Routing):
+class HeinsenRouting(IterativeRouting):
     """Gaussian parents whose activation weighs the data that they use against what they ignore.
 
     Votes gain a learned bias. With ``U_ij = a_i c_ij``, each pass sets
     ``a_j = sigmoid(sum_i beta_use_ij U_ij - beta_ignore_ij (a_i - U_ij))`` and fits ``mu_j`` and
     ``var_j`` under the weights ``U_ij``. Couplings are updated as in ``em``, and the pose is
     ``mu_j``. Heinsen (2019), arXiv:1911.00792.
-
-    Args:
-        iterations: The number of passes.
     """
 
     default_squash = None
     default_loss = "cross-entropy"
 
     def __init__(self, shape: RoutingShape, squash: nn.Module, *, iterations: int = 3) -> None:
-        super().__init__(shape, squash)
+        super().__init__(shape, squash, iterations=iterations)
         children, _, parents, out_dim = self.shape
-        self.iterations = require_passes(iterations)
         self.beta_use = nn.Parameter(torch.zeros(children, parents))
         self.beta_ignore = nn.Parameter(torch.zeros(children, parents))
         self.vote_bias = nn.Parameter(torch.zeros(children, parents, out_dim))

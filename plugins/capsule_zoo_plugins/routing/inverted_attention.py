@@ -1,28 +1,24 @@
 from einops import einsum
 from torch import Tensor, nn
 
-from capsule_zoo import Capsules, Compete, Routed, Routing, RoutingShape, Sweep
-from capsule_zoo_plugins.routing._options import require_passes
+from capsule_zoo import Capsules, Compete, Routed, RoutingShape, Sweep
+from capsule_zoo_plugins.routing._iterative import IterativeRouting
 
 
-class InvertedAttentionRouting(Routing):
+class InvertedAttentionRouting(IterativeRouting):
     """Attention in which parents compete for children, with layer norm as the squash.
 
     From ``c_ij = 1 / M``, each pass sets ``v_j = layer_norm(sum_i c_ij u_ij)`` and then
     ``c_ij = softmax_j(<u_ij, v_j> / sqrt(D))``. Lengths say nothing, so a model reads its classes
     from the poses. Tsai et al. (2020), arXiv:2002.04764. Layers are routed one after another
     here; the paper also updates them all together.
-
-    Args:
-        iterations: The number of passes.
     """
 
     default_squash = "layer-norm"
     default_loss = "cross-entropy"
 
     def __init__(self, shape: RoutingShape, squash: nn.Module, *, iterations: int = 2) -> None:
-        super().__init__(shape, squash)
-        self.iterations = require_passes(iterations)
+        super().__init__(shape, squash, iterations=iterations)
         self.scale = self.shape.out_dim**-0.5
 
     def init_weight(self, weight: Tensor) -> None:

@@ -1,12 +1,12 @@
 from einops import einsum
-from torch import Tensor, nn
+from torch import Tensor
 
-from capsule_zoo import Capsules, Compete, Routed, Routing, RoutingShape, Sweep
+from capsule_zoo import Capsules, Compete, Routed, Sweep
 from capsule_zoo.functional import length
-from capsule_zoo_plugins.routing._options import require_passes
+from capsule_zoo_plugins.routing._iterative import IterativeRouting
 
 
-class KMeansRouting(Routing):
+class KMeansRouting(IterativeRouting):
     """Soft k-means: parents are cluster centres, and votes join those that they point along.
 
     From ``s_j = sum_i u_ij / M``, each pass sets ``c_ij = softmax_j(<u_ij, s_j / |s_j|>)`` and
@@ -17,10 +17,6 @@ class KMeansRouting(Routing):
     Args:
         iterations: The number of passes after the uniform start.
     """
-
-    def __init__(self, shape: RoutingShape, squash: nn.Module, *, iterations: int = 3) -> None:
-        super().__init__(shape, squash)
-        self.iterations = require_passes(iterations)
 
     def forward(self, votes: Tensor, inputs: Capsules, compete: Compete) -> Routed:
         couplings = compete(votes.new_zeros(votes.shape[:3]))

@@ -1,12 +1,12 @@
 from einops import einsum
 from torch import Tensor, nn
 
-from capsule_zoo import Capsules, Compete, Routed, Routing, RoutingShape, Sweep
+from capsule_zoo import Capsules, Compete, Routed, RoutingShape, Sweep
 from capsule_zoo.functional import normalise
-from capsule_zoo_plugins.routing._options import require_passes
+from capsule_zoo_plugins.routing._iterative import IterativeRouting
 
 
-class MaxMinRouting(Routing):
+class MaxMinRouting(IterativeRouting):
     """Routing by agreement that stretches each child's logits over a fixed range of couplings.
 
     As ``dynamic``, but ``c_ij = 1`` on the first pass, and afterwards
@@ -16,7 +16,6 @@ class MaxMinRouting(Routing):
     against the paper's text.
 
     Args:
-        iterations: The number of passes.
         lower: The coupling of a child to the parent that it agrees with least.
         upper: The coupling to the parent that it agrees with most.
     """
@@ -30,10 +29,10 @@ class MaxMinRouting(Routing):
         lower: float = 0.0,
         upper: float = 1.0,
     ) -> None:
-        super().__init__(shape, squash)
+        super().__init__(shape, squash, iterations=iterations)
         if not 0 <= lower < upper:
             raise ValueError(f"it needs 0 <= lower < upper, got {lower} and {upper}.")
-        self.iterations, self.lower, self.upper = require_passes(iterations), lower, upper
+        self.lower, self.upper = lower, upper
 
     def init_weight(self, weight: Tensor) -> None:
         # Couplings start at 1 and not 1/M.

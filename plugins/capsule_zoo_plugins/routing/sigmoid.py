@@ -1,24 +1,17 @@
 from einops import einsum
-from torch import Tensor, nn
+from torch import Tensor
 
-from capsule_zoo import Capsules, Compete, Routed, Routing, RoutingShape, Sweep
-from capsule_zoo_plugins.routing._options import require_passes
+from capsule_zoo import Capsules, Compete, Routed, Sweep
+from capsule_zoo_plugins.routing._iterative import IterativeRouting
 
 
-class SigmoidRouting(Routing):
+class SigmoidRouting(IterativeRouting):
     """Routing by agreement in which a child weighs each parent on its own, through a sigmoid.
 
     As ``dynamic``, but ``c_ij = sigmoid(b_ij)``: couplings start at 0.5 and do not sum to 1. Jia
     and Huang (2020), doi:10.3390/app10030884, route with a sigmoid in DE-CapsNet; only their
     abstract has been checked, and their steps may differ from these.
-
-    Args:
-        iterations: The number of passes.
     """
-
-    def __init__(self, shape: RoutingShape, squash: nn.Module, *, iterations: int = 3) -> None:
-        super().__init__(shape, squash)
-        self.iterations = require_passes(iterations)
 
     def init_weight(self, weight: Tensor) -> None:
         # Couplings start at 1/2 and not 1/M.

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from capsule_zoo import Capsules, Compete, Routed, Routing, RoutingShape
+from capsule_zoo import Capsules, Compete, Routed, RoutingShape
 from capsule_zoo.functional import widened
-from capsule_zoo_plugins.routing._options import require_passes
+from capsule_zoo_plugins.routing._iterative import IterativeRouting
 
 
-class VariationalBayesRouting(Routing):
+class VariationalBayesRouting(IterativeRouting):
     """A Gaussian mixture with priors, so that a parent's variance cannot collapse.
 
     Each pass updates a Dirichlet posterior (expected log share ``P_j``) and diagonal
@@ -21,9 +21,6 @@ class VariationalBayesRouting(Routing):
 
     Batch norm ties the samples of a training batch together. A batch of one has no statistics of
     its own, and is normalised with the running ones.
-
-    Args:
-        iterations: The number of passes.
     """
 
     default_squash = None
@@ -31,9 +28,8 @@ class VariationalBayesRouting(Routing):
     competition = "positions"
 
     def __init__(self, shape: RoutingShape, squash: nn.Module, *, iterations: int = 3) -> None:
-        super().__init__(shape, squash)
+        super().__init__(shape, squash, iterations=iterations)
         parents = self.shape.out_capsules
-        self.iterations = require_passes(iterations)
         self.beta_u = nn.Parameter(torch.zeros(parents))
         self.beta_a = nn.Parameter(torch.zeros(parents))
         self.pose_norm = nn.BatchNorm1d(parents, affine=False)
