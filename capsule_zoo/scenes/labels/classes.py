@@ -16,6 +16,10 @@ from capsule_zoo.scenes.io.limits import MAX_CLASSES, list_first
 Ids = NDArray[np.int32]
 
 _MAX_CLASS_ID = 2**31 - 1
+_BACKGROUND = (
+    r"(un|no[nt]?.?|nicht |sin )([ck]las|label|known|defin|assign|specif|dat[ao]|value)|background"
+    r"|(none|bg|mask(ed)?|null|empty|ignored?|void|fill|(class.?)?0|-?)$"
+)
 _TYPE_MAXIMA = (2**8 - 1, 2**15 - 1, 2**16 - 1, 2**31 - 1, 2**32 - 1)
 
 
@@ -38,8 +42,7 @@ def fold_name(name: str) -> str:
 
 def is_background(name: str) -> bool:
     """Say whether the name of id 0 is one such as "Unclassified" or "No data", and no class."""
-    pattern = r"$|un|no(n|t|.?data|.?label|.?class|.?value| )|nicht|sin |back|bg|mask|null|empty"
-    return bool(re.match(rf"{pattern}|ignor|void|fill|(class.?)?0", fold_name(name)))
+    return bool(re.match(_BACKGROUND, fold_name(name)))
 
 
 def number_names(

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -149,7 +150,7 @@ def _find_partner(
             pairs = set(zip(ids.values, chosen.values, strict=True))
             is_split = len(pairs) == len(chosen.distinct) > len(ids.distinct)
             if is_split and chosen.is_text and not is_asked:
-                shared = next(i for i, _ in pairs if sum(i == other for other, _ in pairs) > 1)
+                shared = Counter(i for i, _ in pairs).most_common(1)[0][0]
                 names = sorted(str(name) for i, name in pairs if i == shared)
                 raise InputError(
                     f"{path}: one '{ids.title}' has several names in '{chosen.title}': "

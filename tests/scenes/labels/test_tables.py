@@ -157,6 +157,8 @@ def test_a_disputed_pixel_is_reported_and_left_out(table, caplog):
             "one 'id' has several names.*aok, oak",
         ),
         ("row,col,id,class\n0,0,0,oak\n0,1,0,oak\n0,2,1,elm\n", "the id 0"),
+        ("row,col,id,class\n0,0,0,Non-forest\n0,1,0,Non-forest\n0,2,1,Forest\n", "the id 0"),
+        ("row,col,id,class\n0,0,0,Unpaved\n0,1,0,Unpaved\n0,2,1,Paved\n", "the id 0"),
         ("row;col;class\n0;0;12,000\n0;1;11,000\n", "thousands"),
         ("row,col,class\n", "no points"),
         ("a,b,class\n0,5,1\n", "row,col,class"),
