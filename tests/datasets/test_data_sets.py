@@ -29,10 +29,12 @@ def mnist(tmp_path):
 
 @pytest.fixture
 def norb(tmp_path):
-    """One pair per viewpoint. The left picture brightens downwards, the right one rightwards."""
+    """One pair per viewpoint. The first 50 brighten downwards (left) and rightwards (right)."""
     ramp = np.broadcast_to(2 * np.arange(96, dtype=np.uint8), (96, 96))
+    pairs = np.random.default_rng(0).integers(256, size=(len(VIEWS), 2, 96, 96), dtype=np.uint8)
+    pairs[:50] = ramp.T, ramp
     arrays = {
-        "dat": np.broadcast_to(np.stack([ramp.T, ramp]), (len(VIEWS), 2, 96, 96)),
+        "dat": pairs,
         "cat": VIEWS[:, 0] % 5,
         "info": np.column_stack([np.full(len(VIEWS), 4), VIEWS, np.zeros(len(VIEWS), int)]),
     }
