@@ -23,7 +23,8 @@ _SUITES = {
     "step": (cases.step_case, cases.MODELS, (128,)),
     "convolution": (cases.convolution_case, tuple(cases.CONVOLUTIONS), (1, 16, 128)),
 }
-_FIGURES = ("forward_ms", "training_ms", "training_ms_range", "peak_mb", "speedup", "gemm_share")
+_TIMES = ("forward_ms", "training_ms", "training_ms_range")
+_FIELDS = (*_TIMES, "peak_mb", "speedup", "gemm_share", "skipped")
 
 
 def bench(
@@ -75,8 +76,7 @@ def _choose_backends(suite: str, named: Sequence[str], device: torch.device) -> 
 def _measure(
     case: Case, backends: Sequence[str], device: torch.device, rounds: int, gemm_rate: float
 ) -> list[dict[str, Any]]:
-    blank: dict[str, Any] = dict.fromkeys((*_FIGURES, "skipped"))
-    rows = {backend: {"backend": backend} | blank for backend in backends}
+    rows: dict[str, Any] = {name: {"backend": name} | dict.fromkeys(_FIELDS) for name in backends}
     # On a CPU, running out of memory ends the process instead of raising.
     room = (total_memory() if device.type == "cpu" else None) or math.inf
     ready, results = {}, {}

@@ -14,6 +14,7 @@ from capsule_zoo.convolution import FastConv2d
 from capsule_zoo.functional import length
 from capsule_zoo.kernels import trial
 from capsule_zoo.layers.dense import DenseCapsules
+from capsule_zoo.layers.routed import as_capsules
 from capsule_zoo.models.assembly import create_model
 from capsule_zoo.registry import default_name
 from capsule_zoo.training.batches import Batch
@@ -135,7 +136,7 @@ class _EinsumCapsules(DenseCapsules):
     """Routing by agreement as it is usually written: einsum, with every vote in memory."""
 
     def forward(self, inputs: Tensor | Capsules) -> Capsules:
-        pose = trial.route(getattr(inputs, "pose", inputs), self.weight, "reference")
+        pose = trial.route(as_capsules(inputs).pose, self.weight, "reference")
         return Capsules(pose, length(pose))
 
 

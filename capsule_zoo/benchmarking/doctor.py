@@ -2,7 +2,7 @@
 
 import os
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from importlib import metadata
 from typing import Any
@@ -72,7 +72,7 @@ def _run_check(
     row = {"kernel": kernel, "variant": variant, "device": str(device)}
     if obstacle:
         return row | {"status": "unavailable", "detail": obstacle}
-    check_sweep: Callable[[], float] = partial(trial.self_check, kernel, device, dtype)
+    check_sweep = partial(trial.self_check, kernel, device, dtype)
     measure = _measure_convolution_error if kernel == "convolution" else check_sweep
     passed, detail = trial.judge_error(measure, device, dtype)
     return row | {"status": "passed" if passed else "failed", "detail": detail}
@@ -83,15 +83,15 @@ def _measure_convolution_error() -> float:
     # Whole numbers sum exactly, so rounding cannot move an output across the ReLU's corner.
     shapes = (3, 5, 21, 20), (27, 5, 9, 9), (27,)
     leaves = [torch.randn(shape, generator=generator).round().requires_grad_() for shape in shapes]
-    fast, exact = [], []
+    results: tuple[list[torch.Tensor], ...] = [], []
     for relu in (False, True):
         # The fused kernel's backward pass serves only images that need no gradient.
         leaves[0].requires_grad_(not relu)
-        plain = F.conv2d(*(leaf.double() for leaf in leaves), stride=2)
+        plain = F.conv2d(leaves[0].double(), leaves[1].double(), leaves[2].double(), stride=2)
         outputs = conv2d(*leaves, 2, [0, 0], relu), plain.relu() if relu else plain
-        for results, output in zip((fast, exact), outputs, strict=True):
-            results += [output, *torch.autograd.grad(output.square().sum(), leaves[relu:])]
-    return trial.relative_error(fast, exact)
+        for found, output in zip(results, outputs, strict=True):
+            found += [output, *torch.autograd.grad(output.square().sum(), leaves[relu:])]
+    return trial.relative_error(*results)
 
 
 def _find_broken_plugins() -> Iterator[dict[str, str]]:

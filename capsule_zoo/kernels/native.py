@@ -42,10 +42,9 @@ def _find_thread_pool() -> int:
     function, and a lookup through torch's library finds the copy that torch uses.
     """
     try:
-        function = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+        return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value or 0
     except (OSError, AttributeError):
         return 0
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 thread_pool = _find_thread_pool()

@@ -32,9 +32,8 @@ class Sweep:
         self._plain_has_graph = False
         self._direct = DirectOperators()
         self._free_slots: dict[str, list[Tensor]] = {}
-        if backend == "torch":
-            self._poses, self._weight = poses, weight
-        else:
+        self._poses, self._weight = poses, weight
+        if backend != "torch":
             dtype = kernel_dtype(backend, self._dtype, poses.device)
             self._poses, self._weight = (_as(each, dtype).contiguous() for each in self._given)
 

@@ -147,6 +147,4 @@ def calibrate_weights(
 
 def _step_towards(squash: nn.Module, poses: Tensor, wanted: float) -> Tensor | float:
     """Return a step towards the wanted length, for a squash whose lengths say something."""
-    if not squash.bounded:
-        return 1.0
-    return (wanted / poses.norm(dim=-1).mean()).sqrt().clamp(0.1, 10)
+    return (wanted / poses.norm(dim=-1).mean()).sqrt().clamp(0.1, 10) if squash.bounded else 1.0

@@ -59,13 +59,13 @@ def backends_used(model: nn.Module) -> Iterator[dict[nn.Module, str]]:
     layers = [layer for layer in model.modules() if isinstance(layer, RoutedLayer)]
     used: dict[nn.Module, str] = dict.fromkeys(layers, "reference")
 
-    def watched(layer: RoutedLayer, poses: Tensor, weight: Tensor) -> str:
+    def record_backend(layer: RoutedLayer, poses: Tensor, weight: Tensor) -> str:
         used[layer] = type(layer).backend_for(layer, poses, weight)
         return used[layer]
 
     with ExitStack() as stack:
         for layer in layers:
-            vars(layer)["backend_for"] = partial(watched, layer)
+            vars(layer)["backend_for"] = partial(record_backend, layer)
             stack.callback(vars(layer).pop, "backend_for")
         yield used
 

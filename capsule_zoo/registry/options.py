@@ -64,9 +64,9 @@ def resolve_options(cls: type, section: str, *layers: Mapping[str, Any]) -> dict
                 raise InputError(f"Unknown option '{section}.{key}' for {cls.__name__}. {valid}")
             name, annotation, default, _ = known[option_key(key)]
             # A default need not fit its annotation, and its saved copy must read back as itself.
-            is_default = _is_saved_copy(value, default)
-            where = f"{section}.{key}"
-            values[name] = default if is_default else convert_option(value, annotation, where)
+            values[name] = default
+            if not _is_saved_copy(value, default):
+                values[name] = convert_option(value, annotation, f"{section}.{key}")
     for name, value in values.items():
         if value is REQUIRED:
             raise InputError(f"{section}.{name} has no default. Give it with --set.")

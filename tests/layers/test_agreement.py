@@ -27,6 +27,11 @@ class ForgetsDetach(DynamicRouting):
         return super().route(sweep, inputs)
 
 
+class RoutesToNaN(DynamicRouting):
+    def route(self, sweep, inputs):
+        return cz.Routed.from_pose(super().route(sweep, inputs).pose * torch.nan)
+
+
 class Noisy(DynamicRouting):
     def forward(self, votes, inputs, compete):
         return super().forward(F.dropout(votes, 0.2, self.training), inputs, compete)
@@ -68,3 +73,15 @@ def test_an_option_that_route_ignores_is_refused(own_registry, routing, options,
     require_agreement(*dense("forgetful"))
     with pytest.raises(cz.InputError, match=f"'forgetful'.*route.*forward.*{cause}"):
         require_agreement(*dense({"name": "forgetful", **options}))
+
+
+def test_a_route_that_gives_nan_is_refused():
+    with pytest.raises(cz.InputError, match="the pose differs"):
+        require_agreement(*dense(RoutesToNaN))
+
+
+def test_training_is_refused_before_it_writes_anything(own_registry, tmp_path):
+    routing = {"name": ForgetsIterations, "iterations": 4}
+    with pytest.raises(cz.InputError, match="route and a forward that disagree"):
+        cz.train("digits", model="efficient-capsnet", routing=routing, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()

@@ -402,5 +402,53 @@ class IgnoresTheWindow(SoundReader):
         return super().values(path, content, shape).view(Whole)
 
 
+class LeavesFiveParents(SoundRouting):
+    def couple(self, logits, compete):
+        return compete(logits + logits.new_zeros(5))
+
+
+class GoesThroughNumPy(SoundRouting):
+    def forward(self, votes, inputs, compete):
+        votes.detach().cpu().numpy()  # NumPy has no bfloat16
+        return super().forward(votes, inputs, compete)
+
+
+class HardCodedWidth(cz.Frontend):
+    def forward(self, inputs):
+        return inputs.reshape(len(inputs), -1, 28, 32)
+
+
+class NeedsLogits(cz.Loss):
+    def forward(self, output, targets, progress):
+        present = class_mask(targets, output.scores.shape[1])
+        return -(output.logits.log_softmax(dim=1) * present).sum(dim=1).mean()
+
+
+class ReversesClasses(cz.Refiner):
+    def refine(self, scores, scene, pinned, valid):
+        return scores[..., ::-1].copy()
+
+
+class LoadsAnArray(SoundImages):
+    def load(self):
+        return self.images()
+
+
+class ListsAbsentFiles(SoundImages):
+    def fetch(self):
+        return ["absent.npz"]
+
+
+class PriorityAsText(SoundReader):
+    priority = "high"
+
+
+class EmptiesItsFile(SoundReader):
+    def read(self, path):
+        found = super().read(path)
+        path.write_bytes(b"")
+        return found
+
+
 def kind_of(cls):
     return next(k for k in cz.registry.KINDS if issubclass(cls, getattr(cz, k.capitalize())))

@@ -46,7 +46,7 @@ class EdgeMetric:
         best = np.where(valid[pixels], scores[pixels].argmax(axis=1), np.nan)
         sample = replace(sample, pairs=sample.pairs[sample.differences(best) == 0])
         differ = sample.differences(sample.spectra[:, scene.usable_bands]).any(axis=1)
-        if differ.sum() > NOISY_SHARE * len(differ):
+        if differ.sum() > NOISY_SHARE * differ.size:
             sample = replace(sample, pairs=sample.pairs[differ])
         axes = smoothest_axes(standard, sample, components)[:, :components]
         steps = sample.differences(standard @ axes)

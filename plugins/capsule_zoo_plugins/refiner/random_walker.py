@@ -6,8 +6,9 @@ from scipy.sparse.linalg import splu
 
 from capsule_zoo import Refiner
 from capsule_zoo.scenes import Scene
+from capsule_zoo.scenes.features.spectra import Matrix
 from capsule_zoo_plugins.refiner import Indices, Mask, Scores
-from capsule_zoo_plugins.refiner._edges import EdgeMetric, Matrix, neighbours
+from capsule_zoo_plugins.refiner._edges import EdgeMetric, neighbours
 
 # Influence falls by e with each radius, and tiles overlap by this many.
 OVERLAP_RADII = 5

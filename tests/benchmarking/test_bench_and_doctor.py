@@ -15,7 +15,7 @@ from capsule_zoo.convolution import native as convolution
 from capsule_zoo.kernels import native
 from capsule_zoo.layers.dense import DenseCapsules
 
-pytestmark = pytest.mark.usefixtures("built")
+pytestmark = pytest.mark.skipif(bool(native.missing), reason=native.missing)
 CPU = torch.device("cpu")
 SMALL = ("--case", "12x4:3x5", "--batch", 2, "--rounds", 1, "--device", "cpu")
 

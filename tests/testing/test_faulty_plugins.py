@@ -1,5 +1,7 @@
 """Each mistake is caught by the check that is meant for it, and named in plain words."""
 
+import importlib
+
 import pytest
 import torch
 
@@ -56,8 +58,17 @@ MISTAKES = [
     (faulty.ClaimsEveryFile, "foreign-files", "must say no"),
     (faulty.PadsACutFile, "truncated-file", "other values for 'cube' and says nothing"),
     (faulty.IgnoresTheWindow, "windows", "is not that part of the whole array"),
+    (faulty.LeavesFiveParents, "layer-sizes", "fails in a layer of 2x8 -> 16x16"),
+    (faulty.HardCodedWidth, "input-sizes", "Take every size from input_shape"),
+    (faulty.ReversesClasses, "keeps-a-good-map", "it leaves 33% right"),
+    (faulty.LoadsAnArray, "loads", "but gave ndarray"),
+    (faulty.ListsAbsentFiles, "fetch", "absent.npz, which does not exist"),
+    (faulty.PriorityAsText, "builds", "priority must be an integer"),
+    (faulty.EmptiesItsFile, "reads", "Reading changes sample.tiny"),
 ]
 LIMITATIONS = [
+    (faulty.GoesThroughNumPy, "half-precision", "--precision bf16"),
+    (faulty.NeedsLogits, "without-logits", "It needs output.logits"),
     (faulty.HiddenCouplings, "couplings", "returns no couplings"),
     (faulty.OverflowsInFloat16, "float16-range", "--precision fp16"),
     (faulty.OneObjectOnly, "several-objects", "(batch, objects)"),
@@ -100,6 +111,15 @@ def test_a_mistake_is_caught_and_named(check, cls, name, words):
 @pytest.mark.parametrize(("cls", "name", "words"), LIMITATIONS, ids=class_name)
 def test_a_limitation_is_a_warning(check, cls, name, words):
     assert words in with_status("warning", check(cls))[name]
+
+
+@pytest.mark.parametrize("kind", cz.registry.KINDS)
+def test_every_check_has_a_mistake_that_it_catches(kind):
+    suite = importlib.import_module(f"capsule_zoo.testing.checks.{kind}").Checks
+    for name, method in suite(None, None, None).list_checks().items():
+        is_shared = method.__qualname__.startswith("ModuleChecks")
+        kinds = {faulty.kind_of(cls) for cls, check, _ in MISTAKES + LIMITATIONS if check == name}
+        assert kinds if is_shared else kind in kinds, name
 
 
 def test_a_call_to_cuda_is_caught_with_its_line(check):
