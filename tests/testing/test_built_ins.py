@@ -5,7 +5,7 @@ import pytest
 from scipy.io import savemat
 
 from capsule_zoo.testing import check_component
-from capsule_zoo_datasets.download import FILES
+from capsule_zoo_datasets.download import FILES, RemoteFile
 from support import formats
 from support.components import built_in, small_model
 from support.images import idx_bytes, norb_bytes
@@ -71,7 +71,8 @@ def test_reader(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", built_in("dataset"))
-def test_dataset(name, data_dir):
+def test_dataset(name, data_dir, monkeypatch):
+    monkeypatch.setattr(RemoteFile, "matches", lambda file, path: True)
     assert outcomes("dataset", name, data=data_dir)["repeatable"] == "passed"
 
 
