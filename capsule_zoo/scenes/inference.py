@@ -159,6 +159,6 @@ def _require_finite(scene: Scene, tile: Tile) -> None:
     row, col, _ = np.argwhere(~np.isfinite(tile.scores))[0]
     raise InputError(
         f"{scene.source}: the model's scores are not finite near row {tile.rows.start + row}, "
-        f"column {tile.cols.start + col} (counted from 0). If the cube holds a huge fill value "
-        "there, declare it as the file's no-data value, or replace it by NaN."
+        f"column {tile.cols.start + col} (counted from 0). Look at its values there with "
+        "`capsule-zoo inspect`; with a plugin of your own, run `capsule-zoo check` on it."
     )

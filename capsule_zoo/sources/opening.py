@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from capsule_zoo import registry
-from capsule_zoo._base.errors import InputError, notice
+from capsule_zoo._base.errors import InputError
 from capsule_zoo._base.files import user_path
 from capsule_zoo.images import ImageData
 from capsule_zoo.images.opening import is_image_source, open_images
@@ -79,8 +79,11 @@ class Source:
                 option = "--data-dir" if settings.directory else "dataset.*"
                 raise InputError(f"{source}: is a path, and {option} is for named data sets.")
             return cls(settings)
-        if user_path(source).is_dir() and not settings.directory:
-            notice(f"'{source}' means the data set. For the folder of that name, write ./{source}")
+        if "name" not in dataset_section and not settings.directory and is_image_source(source):
+            raise InputError(
+                f"'{source}' is both a data set and a folder of pictures. Write ./{source} for "
+                f"the folder, or add --set dataset.name={name} for the data set."
+            )
         saved = registry.canonical(str(dataset_section.get("name", "")))
         qualified = saved if name == saved.rpartition(":")[2] else name
         dataset = resolve("dataset", {**dataset_section, "name": qualified})

@@ -46,5 +46,4 @@ def evaluate(
             "has data and was held out of training. Pass other labelled data to --data or --labels."
         )
     names = {"model": classifier.config["model"]["name"], "data": task.data.source}
-    left_out = {"trained_on": task.repeated, "no_data": findings.no_data}
-    return names | findings.metrics | {"left_out": left_out}
+    return names | findings.metrics | {"left_out": findings.left_out}

@@ -146,6 +146,22 @@ def test_a_seam_in_a_mosaic_costs_a_few_test_pixels_and_leaks_none(scene_run, tm
     assert set(np.nonzero((labels > 0) & ~trained & ~tested)[1]) <= set(range(26, 31))
 
 
+def test_a_training_pixel_that_has_lost_its_data_counts_as_a_gap(scene_run, tmp_path):
+    cube = OWN.cube.astype(np.float32)
+    cube[:3] = np.nan
+    metrics = cz.evaluate(scene_run, write_scene(tmp_path / "gaps.h5", replace(OWN, cube=cube)))
+    trained, gaps = training_mask(scene_run)[3:].sum(), (OWN.labels[:3] > 0).sum()
+    assert metrics["left_out"] == {"trained_on": trained, "no_data": gaps}
+
+
+def test_the_runs_cube_is_scored_by_the_labels_that_it_comes_with(scene_run, tmp_path):
+    labels = np.where(OWN.labels == 9, 0, OWN.labels)
+    metrics = cz.evaluate(scene_run, write_scene(tmp_path / "new.h5", replace(OWN, labels=labels)))
+    assert metrics["test"]["samples"] == ((labels > 0) & ~training_mask(scene_run)).sum()
+    bare = write_scene(tmp_path / "bare.h5", replace(OWN, labels=None, class_names={}))
+    assert cz.evaluate(scene_run, bare)["test"] == cz.evaluate(scene_run)["test"]
+
+
 def test_another_scene_is_scored_whole_but_for_its_gaps(scene_run, tmp_path):
     cube = make_scene(seed=1).read().astype(np.float32)
     cube[:3] = np.nan

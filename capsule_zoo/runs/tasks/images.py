@@ -47,6 +47,7 @@ class ImageTask(Task[ImageRecipe, ImageClassifier]):
 
     kind = "image"
     data: ImageData
+    repeated: int = 0  # The copies of training images that were taken out of the test sets.
 
     @property
     def test_sets(self) -> dict[str, ImageSet]:
@@ -111,6 +112,7 @@ class ImageTask(Task[ImageRecipe, ImageClassifier]):
         _refuse_scene_options({"--refiner": job.refiner})
         tests, ids = self.test_sets, np.array(job.classifier.class_ids)
         findings = Findings({"samples": self.sizes | {"test": len(tests["test"])}, "test": None})
+        findings.left_out = {"trained_on": self.repeated, "no_data": 0}
         for name, images in tests.items():
             if not len(images):
                 continue

@@ -41,13 +41,13 @@ class Findings:
         metrics: Its entries of metrics.json.
         exhibits: What the report draws besides.
         figures: By file name, the functions that write pictures into the run folder.
-        no_data: How many test samples could not be scored.
+        left_out: How many labelled samples were ``trained_on``, and how many have ``no_data``.
     """
 
     metrics: dict[str, Any] = field(default_factory=dict)
     exhibits: dict[str, Any] = field(default_factory=dict)
     figures: dict[str, Callable[[Path], None]] = field(default_factory=dict)
-    no_data: int = 0
+    left_out: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,6 @@ class Task(ABC, Generic[RecipeT, ClassifierT]):
     Attributes:
         split: Masks over its pixels or images, which are empty until it is divided.
         split_name: The ``--split`` that made them.
-        repeated: How many labelled samples are off the test side, as a saved run trained on them.
     """
 
     kind: ClassVar[str]
@@ -79,7 +78,6 @@ class Task(ABC, Generic[RecipeT, ClassifierT]):
     _: KW_ONLY
     split: Split = field(default=Split(_NO_SAMPLES, _NO_SAMPLES, _NO_SAMPLES))
     split_name: str = ""
-    repeated: int = 0
 
     @property
     def sizes(self) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """A scene as a task."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -60,7 +61,7 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
 
     kind = "scene"
     data: Scene
-    maps_test_side_only: bool = False
+    asked: Mask | None = None  # The pixels that evaluate was given. A new run maps them all.
 
     @property
     def labels(self) -> NDArray[Any]:
@@ -139,7 +140,7 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
 
     def score(self, job: Job[SceneClassifier]) -> Findings:
         scene, config = self.data, job.classifier.config
-        mapped = map_scene(job, scene, self.split.test if self.maps_test_side_only else None)
+        mapped = map_scene(job, scene, self.asked)
         if not job.world.is_main:
             return Findings()
         split = replace(self.split, test=self.split.test & (mapped.ids > 0))
@@ -167,7 +168,12 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
         def draw_map(path: Path) -> None:
             save_map_figure(path, mapped.ids, scene.class_names, title=title)
 
-        return Findings(metrics, exhibits, {MAP: draw_map}, self.sizes["test"] - len(truth))
+        has_data = mapped.ids[self.split.test if self.asked is None else self.asked] > 0
+        left_out = {
+            "trained_on": int(has_data.sum()) - len(truth),
+            "no_data": int((~has_data).sum()),
+        }
+        return Findings(metrics, exhibits, {MAP: draw_map}, left_out)
 
     @classmethod
     def reopen(
@@ -179,17 +185,16 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
             raise InputError(
                 f"{data.source}: holds images, and this model was trained on a scene. Pass a cube."
             )
-        return cls(data, maps_test_side_only=True)
+        return cls(data)
 
     @classmethod
     def reopen_for_test(cls, classifier: SceneClassifier, request: EvaluateRequest) -> Self:
         task, flags = cls.reopen(classifier, request.flags), request.flags
         is_own = task.was_learned_by(classifier)
         if is_own and flags.get("labels") is None and flags.get("labels_key") is None:
-            if flags.get("data") is not None:
-                notice("This is the cube that was trained on, so the run's test pixels are scored.")
             task = task.restore_split(request.run, classifier)
-            return replace(task, data=as_trained(classifier, task.data))
+            if flags.get("data") is None or not task._is_relabelled(classifier, flags):
+                return cls(as_trained(classifier, task.data), task.split.test, split=task.split)
         scene = match_class_ids(cls.reopen(classifier, flags, with_labels=True).data, classifier)
         scene = as_trained(classifier, scene, familiar_only=not request.allow_unfamiliar)
         labels = np.array(scene.labels, np.int64)
@@ -204,8 +209,8 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
             test &= ~find_training_pixels(scene, used, labelled, origin)
         if unknown := sorted(set(labels[test].tolist()) - set(classifier.class_ids)):
             notice(f"The model never learned class ids {unknown}, so their pixels count as errors.")
-        split, repeated = Split(train, np.zeros_like(train), test), int((labelled & ~test).sum())
-        return replace(task, data=replace(scene, labels=labels), split=split, repeated=repeated)
+        split = Split(train, np.zeros_like(train), test)
+        return cls(replace(scene, labels=labels), labelled, split=split)
 
     def restore_split(self, run: StrPath, classifier: SceneClassifier) -> Self:
         folder, config = model_file(run).parent, classifier.config
@@ -279,6 +284,15 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
         return ScenePatches(
             scene, preprocessor, preprocessor.settings, labels > 0, ids, augment, device
         )
+
+    def _is_relabelled(self, classifier: SceneClassifier, flags: Flags) -> bool:
+        """Whether this copy of the run's cube comes with other labels than the run's."""
+        with suppress(InputError):
+            if not settings_from(DataSettings, "data", classifier.config["data"]).has_mask:
+                found = self.reopen(classifier, flags, with_labels=True)
+                return not np.array_equal(found.labels, self.labels)
+        notice("This is the cube that was trained on, so the run's test pixels are scored.")
+        return False
 
     @classmethod
     def _sign_origin(cls, run: StrPath, classifier: SceneClassifier) -> TrainingScene:

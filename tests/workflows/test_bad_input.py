@@ -24,7 +24,7 @@ def desk(tmp_path, monkeypatch, scene_run):
     write_scene(tmp_path / "bare.h5", replace(scene, labels=None, class_names={}))
     write_scene(tmp_path / "one.h5", replace(scene, labels=scene.labels.clip(max=1)))
     np.save(tmp_path / "wrong.npy", np.ones((7, 9), int))
-    np.savez(tmp_path / "tiny.npz", images=np.ones((20, 8, 8), "u1"), labels=np.arange(20) % 2)
+    np.savez(tmp_path / "tiny.npz", images=np.full((20, 8, 8), 200, "u1"), labels=np.arange(20) % 2)
     save_file({"a": torch.ones(1)}, tmp_path / "foreign.safetensors")
     model = (scene_run / "model.safetensors").read_bytes()
     (tmp_path / "cut.safetensors").write_bytes(model[:-100])

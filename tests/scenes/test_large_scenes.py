@@ -15,7 +15,6 @@ from capsule_zoo.scenes.features.augment import AugmentSettings
 from capsule_zoo.scenes.features.patches import ScenePatches
 from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
 from capsule_zoo.training.world import World
-from capsule_zoo_plugins.refiner import _edges
 from support.inference import WatchedCube
 from support.scenes import make_scene
 
@@ -44,7 +43,7 @@ def test_a_map_made_in_small_pieces_is_the_same(scene_run, monkeypatch, refiner)
     job = Job(classifier, world, refiner=refiner)
     # Recognising a cube as small as this reads all of it.
     monkeypatch.setattr("capsule_zoo.runs.mapping.is_fingerprint_of", lambda *_: False)
-    monkeypatch.setattr(_edges, "SAMPLE_PIXELS", 1000)
+    monkeypatch.setattr(spectra, "SAMPLE_PIXELS", 1000)
     whole = map_scene(job, scene)
 
     monkeypatch.setattr(inference, "LARGEST_SIDE", 24)

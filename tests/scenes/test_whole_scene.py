@@ -127,12 +127,12 @@ def test_the_runs_no_data_value_holds_for_a_scene_that_declares_none():
     assert_both_paths_match_the_model(classifier, replace(scene, cube=cube), has_data)
 
 
-def test_values_that_overflow_are_not_mapped_as_the_first_class():
+def test_scores_that_are_not_finite_are_not_mapped_as_the_first_class():
     scene = make_scene(9, 9)
-    cube = scene.cube.astype(np.float32)
-    cube[8, 8, ::2] = 3e38
+    classifier = classifier_for(scene)
+    next(classifier.network.parameters()).data.fill_(np.nan)
     with pytest.raises(cz.InputError, match=r"synthetic: .* not finite near row \d, column \d"):
-        by_tile(classifier_for(scene), replace(scene, cube=cube))
+        by_tile(classifier, scene)
 
 
 def test_only_the_wanted_tiles_are_scored():
