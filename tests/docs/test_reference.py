@@ -74,6 +74,7 @@ def test_reference_lists_exactly_the_public_names():
     assert listed["capsule_zoo"] == set(cz.__all__)
     for name, names in listed.items():
         module = importlib.import_module(name)
+        assert names == set(getattr(module, "__all__", names)), name
         assert [each for each in names if not hasattr(module, each)] == []
 
 
