@@ -108,11 +108,13 @@ def _begin(
     progress: Progress,
 ) -> stored.Comparison:
     """Check every variant and record the request. The folder is held until ``stack`` closes."""
+    variants = request.list_variants()
     if folder is None:
         require_writable(files.DEFAULT_PARENT)
     else:
         stack.enter_context(stored.claim_comparison(folder, force=force))
-    trials = try_variants(request.list_variants(), progress)
+        variants = variants if force else stored.keep_format_1_recipes(folder, variants)
+    trials = try_variants(variants, progress)
     if (devices or 1) > 1:
         for trial in trials:
             require_shareable(trial.config)

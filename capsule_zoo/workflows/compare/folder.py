@@ -4,7 +4,7 @@ import itertools
 import json
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,14 @@ from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo._base.files import Output, begins_with, claim_outputs, write_json, write_text
 from capsule_zoo.evaluation.paired import judge_variants, paired_difference, spread
 from capsule_zoo.evaluation.scoreboard import list_figures
-from capsule_zoo.registry.config import FORMAT_VERSION, SECTIONS, Sections, require_format
+from capsule_zoo.registry.config import (
+    FORMAT_VERSION,
+    SECTIONS,
+    Sections,
+    merge,
+    read_config,
+    require_format,
+)
 from capsule_zoo.reports.comparison_tables import as_csv, as_markdown
 from capsule_zoo.reports.pages.comparison import write_comparison_report
 from capsule_zoo.reports.pages.privacy import hide_folders
@@ -21,7 +28,7 @@ from capsule_zoo.runs.tasks.interface import optional_step
 from capsule_zoo.sources.fingerprints import is_same_data
 from capsule_zoo.workflows.compare.code_digest import digest_code
 from capsule_zoo.workflows.compare.trials import Trial
-from capsule_zoo.workflows.compare.variants import Request
+from capsule_zoo.workflows.compare.variants import Request, Variant
 
 REQUEST = "request.json"
 SUMMARY, CSV, MARKDOWN = "comparison.json", "comparison.csv", "comparison.md"
@@ -37,6 +44,21 @@ def read_request(folder: Path) -> Request:
     if not (folder / REQUEST).is_file():
         raise InputError(f"{folder}: holds no comparison to resume. Start one with --out {folder}.")
     return Request(**_read_record(folder)["request"])
+
+
+def keep_format_1_recipes(folder: Path, variants: list[Variant]) -> list[Variant]:
+    """Give the variants of a format 1 comparison the defaults that their runs were made with."""
+    configs = [folder / v.folder / f"seed-{v.seed}" / files.CONFIG for v in variants]
+    is_old = [path.is_file() and begins_with(rb"format_version: 1\s")(path) for path in configs]
+    if not any(is_old):
+        return variants
+    if not all(is_old):
+        raise InputError(
+            f"{folder}: was begun with the defaults of version 0.1, which a new variant would not "
+            "share. Leave that out, choose another --out, or start afresh with --force."
+        )
+    pairs = zip(variants, configs, strict=True)
+    return [replace(v, sections=merge(read_config(path), v.sections)) for v, path in pairs]
 
 
 def claim_comparison(folder: Path, *, force: bool) -> AbstractContextManager[Any]:
@@ -173,7 +195,9 @@ def _describe_change(before: Mapping[str, Any] | None, now: Mapping[str, Any]) -
         {f"{s}.{key}": value for s in SECTIONS for key, value in facts["config"].get(s, {}).items()}
         for facts in (before, now)
     )
-    if changed := [k for k in old | new if old.get(k) != new.get(k) and k not in _FREE]:
+    # Options have been added since format 1, whose runs keep their behaviour without them.
+    keys = old if before["config"]["format_version"] == 1 else old | new
+    if changed := [k for k in keys if old.get(k) != new.get(k) and k not in _FREE]:
         return f"with {changed[0]}={old.get(changed[0])}, not {new.get(changed[0])}"
     if not is_same_data(before["split"], now["split"]):
         return "with other data, other labels or another split"

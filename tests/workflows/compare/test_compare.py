@@ -170,6 +170,19 @@ def test_runs_made_with_other_options_are_never_mixed_in(copied, cli, change, me
     assert (stamps(copied), (copied / "request.json").read_text()) == before
 
 
+def test_a_format_1_comparison_keeps_the_defaults_that_it_had(copied, finished):
+    record = json.loads((copied / "request.json").read_text())
+    del record["request"]["arguments"]["epochs"]  # As if one epoch had been the default.
+    (copied / "request.json").write_text(json.dumps(record, indent=2))
+    with pytest.raises(cz.InputError, match="train.epochs=1, not"):
+        cz.compare(resume=copied)
+    for path in copied.glob("*/*/config.yaml"):
+        path.write_text(path.read_text().replace("format_version: 2", "format_version: 1"))
+    assert scores(cz.compare(resume=copied).summary) == scores(finished.summary)
+    with pytest.raises(cz.InputError, match="a new variant would not share"):
+        cz.compare(resume=copied, vary={"routing": ["dynamic", "learned"]})
+
+
 def test_force_discards_the_runs_and_nothing_else(copied, data):
     mine = copied / "routing-dynamic" / "seed-5" / "notes.txt"
     mine.write_text("mine")
