@@ -14,9 +14,9 @@ def match_class_ids(scene: Scene, classifier: Classifier) -> Scene:
     assert scene.labels is not None
     known = classifier.class_names
     if scene.ids_from_names and not known:
-        names = ", ".join(list(scene.class_names.values())[:3])
+        examples = ", ".join(list(scene.class_names.values())[:3])
         raise InputError(
-            f"{scene.source}: its labels give only class names (such as {names}), and the run "
+            f"{scene.source}: its labels give only class names (like {examples}), and the run "
             f"knows only ids {list(classifier.class_ids)}, so nothing links them. Add a column "
             "with each class's id."
         )

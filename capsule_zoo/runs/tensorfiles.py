@@ -33,12 +33,8 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
             version = header["format_version"]
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except KeyError:
-        raise InputError(
-            f"{path}: was not written by capsule-zoo. Pass a run folder or its model.safetensors."
-        ) from None
+        raise InputError(f"{path}: was not written by capsule-zoo. Pass a run folder.") from None
     except (safetensors.SafetensorError, OSError, ValueError, TypeError, RecursionError) as error:
-        raise InputError(
-            f"{path}: is damaged, or is no safetensors file ({error}). Copy it again from its run."
-        ) from error
+        raise InputError(f"{path}: is damaged ({error}). Copy it again from its run.") from error
     require_format(version, path)
     return tensors, header

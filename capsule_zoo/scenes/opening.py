@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo._base.files import StrPath, user_path
 from capsule_zoo.registry import canonical, list_components, load_component
+from capsule_zoo.registry.components import Component, resolve
 from capsule_zoo.scenes.bands import drop_bands
 from capsule_zoo.scenes.io.axes import USUAL, Order, choose_axes, orient_cube
 from capsule_zoo.scenes.io.band_files import is_pattern, read_band_files
@@ -123,13 +125,18 @@ def dataset_name(source: StrPath) -> str | None:
     )
 
 
+def load_dataset(dataset: Component, name: str, data_dir: StrPath | None) -> Any:
+    """Return a named data set's scene, or its images."""
+    loaded = dataset.build(None if data_dir is None else user_path(data_dir)).load()
+    return replace(loaded, source=name) if isinstance(loaded, Scene) else loaded
+
+
 def _open_dataset(source: str | Scene, options: ReadOptions, data_dir: StrPath | None) -> Opened:
     if not isinstance(source, Scene):
-        folder = None if data_dir is None else Path(data_dir)
-        loaded = load_component("dataset", source)(folder).load()
+        loaded = load_dataset(resolve("dataset", source), source, data_dir)
         if not isinstance(loaded, Scene):
             raise InputError(f"{source} is a set of images. Pass a cube or a scene's name.")
-        source = replace(loaded, source=source)
+        source = loaded
     if options.cube_key or options.axes or (options.labels_key and not options.labels):
         raise InputError(
             f"{source.source} is a data set, whose layout is known. Leave out --cube-key, "

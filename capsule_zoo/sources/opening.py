@@ -14,7 +14,7 @@ from capsule_zoo.images.opening import is_image_source, open_images
 from capsule_zoo.registry.components import Component, resolve
 from capsule_zoo.scenes.io.band_files import is_pattern
 from capsule_zoo.scenes.io.read_options import ReadOptions
-from capsule_zoo.scenes.opening import dataset_name, open_scene
+from capsule_zoo.scenes.opening import dataset_name, load_dataset, open_scene
 from capsule_zoo.scenes.scene import Scene
 
 
@@ -101,16 +101,14 @@ class Source:
         settings, source = self.settings, str(self.settings.source)
         need_labels = with_labels and not settings.has_mask
         path = user_path(source)
-        folder = user_path(settings.directory) if settings.directory else None
         found: Scene | ImageData | Path = path
         if self.dataset is None and (is_image_source(path) or (channels and path.is_dir())):
-            size = size or settings.image_size
-            found = open_images(path, need_labels=with_labels, channels=channels, size=size)
+            side = size or settings.image_size
+            found = open_images(path, need_labels=with_labels, channels=channels, size=side)
         elif settings.image_size is not None:
             raise InputError(f"{source}: is no folder of pictures, so drop data.image_size.")
         elif self.dataset is not None:
-            found = self.dataset.build(folder).load()
-            found = replace(found, source=source) if isinstance(found, Scene) else found
+            found = load_dataset(self.dataset, source, settings.directory)
         if isinstance(found, ImageData):
             _refuse_scene_options(settings, found)
             return found

@@ -1,7 +1,6 @@
 """``build``: assemble a model, try it on one batch, and perhaps save it untrained."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +13,10 @@ from capsule_zoo.kernels import require_backend
 from capsule_zoo.models.assembly import Blueprint
 from capsule_zoo.models.summary import summarise
 from capsule_zoo.registry.components import Spec
-from capsule_zoo.registry.config import (
-    MODEL_SECTIONS,
-    config_document,
-    merge,
-    model_sections,
-    read_config,
-    sections_from,
-)
+from capsule_zoo.registry.config import MODEL_SECTIONS, config_document, merge, sections_from
 from capsule_zoo.runs import folder as files
 from capsule_zoo.runs.classifier import ImageClassifier, TrainingImages
+from capsule_zoo.runs.request import layers_from_arguments
 from capsule_zoo.runs.saved import save
 from capsule_zoo.runs.tensorfiles import read_tensors
 from capsule_zoo.training.devices import choose_device
@@ -45,41 +38,30 @@ def build(
     **parts: Spec,
 ) -> dict[str, Any]:
     """Return the model's summary. ``out`` is a folder or a ``.safetensors`` file for ``load``."""
-    sections = merge(
-        read_config(config) if config is not None else {},
-        model_sections(model),
-        sections_from(parts),
-        sections_from(options or {}),
-    )
+    arguments = {"model": model, "config": config, "options": options, **parts}
+    sections = merge(*layers_from_arguments(arguments))
     if others := sorted(set(sections_from(options or {})) - set(MODEL_SECTIONS)):
         raise InputError(f"--set {others[0]}.*: changes nothing in a model. It is for train.")
     if out is not None and out.suffix.lower() in (".pt", ".pth", ".ckpt", ".onnx"):
         raise InputError(f"{out}: a model is saved as a folder or a .safetensors file. Rename it.")
-    is_file = out is not None and out.suffix == ".safetensors"
-    with ExitStack() as stack:
-        if out is not None and is_file:
-            stack.enter_context(claim_outputs([Output(out, _is_untrained)], force=force))
-        elif out is not None:
-            read = [] if config is None or files.has_weights(out) else [config]
-            stack.enter_context(files.claim_run(out, force=force, inputs=read))
-        place = choose_device(device)
-        require_backend(backend, place)
-        blueprint = Blueprint.from_sections(sections, backend=backend)
-        with own_randomness(place):
-            reseed(place, seed, "weights")
-            network = blueprint.build(input_shape, num_classes).to(place)
-            summary = summarise(network)
-        if out is not None:
-            document = config_document(sections, blueprint.components, {})
-            ids = range(network.num_classes)
-            untrained = ImageClassifier(nn.Identity(), network, ids, {}, document, TrainingImages())
-            if is_file:
-                save(untrained, out)
-            else:
-                files.make_room(out)
-                write_yaml(out / files.CONFIG, document)
-                save(untrained, out / files.MODEL)
-                files.discard_previous(out)
+    blueprint, place = Blueprint.from_sections(sections, backend=backend), choose_device(device)
+    require_backend(backend, place)
+    with own_randomness(place):
+        reseed(place, seed, "weights")
+        network = blueprint.build(input_shape, num_classes).to(place)
+        summary = summarise(network)
+    document, ids = config_document(sections, blueprint.components, {}), range(network.num_classes)
+    untrained = ImageClassifier(nn.Identity(), network, ids, {}, document, TrainingImages())
+    if out is not None and out.suffix == ".safetensors":
+        with claim_outputs([Output(out, _is_untrained)], force=force):
+            save(untrained, out)
+    elif out is not None:
+        read = [] if config is None or files.has_weights(out) else [config]
+        with files.claim_run(out, force=force, inputs=read):
+            files.make_room(out)
+            write_yaml(out / files.CONFIG, document)
+            save(untrained, out / files.MODEL)
+            files.discard_previous(out)
     names = {k: blueprint.components[k].name for k in MODEL_SECTIONS if k in blueprint.components}
     return {"model": names.pop("model"), "components": names, **summary}
 

@@ -70,7 +70,9 @@ def keep_stored_labels(sections: Sections, folder: Path, world: World) -> Sectio
 
 def restore_run(plan: Plan, folder: Path) -> State | None:
     """Refuse a plan that is another run's. Else load the checkpoint, or the trained model."""
-    _require_same_options(plan.config, folder / files.CONFIG)
+    saved = read_mapping(folder / files.CONFIG)
+    _require_same_options(saved, plan.config, folder / files.CONFIG)
+    plan.config["command"] = saved.get("command", plan.config["command"])
     if not files.is_trained(folder):
         return restore_checkpoint(folder, plan.job, plan.task.fingerprint)
     classifier, trained = plan.job.classifier, load(folder)
@@ -84,8 +86,7 @@ def restore_run(plan: Plan, folder: Path) -> State | None:
     return None
 
 
-def _require_same_options(config: dict[str, Any], path: Path) -> None:
-    saved = read_mapping(path)
+def _require_same_options(saved: dict[str, Any], config: dict[str, Any], path: Path) -> None:
     for section, values in config.items():
         if section in ("providers", "versions") or not isinstance(values, dict):
             continue
@@ -98,4 +99,3 @@ def _require_same_options(config: dict[str, Any], path: Path) -> None:
                     f"{path}: {section}.{key} is {before} in this run, and cannot become {value} "
                     f"on --resume. Leave it out, or start a new run with --config {path}."
                 )
-    config["command"] = saved.get("command", config["command"])

@@ -173,9 +173,8 @@ def run_training(
         progress("Preparing", 0, None)
         if resume and folder:
             sections = keep_stored_labels(sections, folder, world)
-        return _carry_out(
-            RunRequest.from_sections(sections), folder, resume, force, world, progress
-        )
+        request = RunRequest.from_sections(sections)
+        return _carry_out(request, folder, resume, force, world, progress)
 
 
 def _conclude(folder: Path, metrics: dict[str, Any]) -> RunResult:

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
+from sklearn.base import clone
 from sklearn.datasets import load_digits
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -23,6 +24,13 @@ POINTWISE = {
 }
 
 
+def test_scikit_learn_can_clone_it_with_its_options():
+    model = cz.CapsuleClassifier("baseline-cnn", options=POINTWISE).set_params(epochs=2)
+    assert clone(model).get_params() == model.get_params()
+    assert "epochs=2" in repr(model)
+
+
+@pytest.mark.exhaustive
 @parametrize_with_checks(
     [cz.CapsuleClassifier(decoder="none", options=POINTWISE, epochs=15, learning_rate=0.03)]
 )

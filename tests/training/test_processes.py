@@ -55,6 +55,7 @@ def test_two_processes_give_the_gradients_and_scores_of_one(tmp_path, port):
         assert (together[name] - expected).abs().max() <= 1e-5 * expected.abs().max(), name
 
 
+@pytest.mark.exhaustive
 def test_two_torchrun_nodes_finish_one_run(scene_file, tmp_path, port):
     def node(rank):
         place = f"--nnodes 2 --node-rank {rank} --master-addr 127.0.0.1 --master-port {port}"

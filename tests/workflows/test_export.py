@@ -5,12 +5,26 @@ import pytest
 import torch
 
 import capsule_zoo as cz
+from support.runs import train_quickly
 from support.scenes import make_scene
 
 onnxruntime = pytest.importorskip("onnxruntime")
 
 
-@pytest.mark.parametrize("run", ["scene_run", "image_run"])
+@pytest.fixture
+def plain_run(scene_file, tmp_path):
+    """Each smoothing pass adds seconds to the export, and one shows that they convert."""
+    options = {"preprocess.smoothing": [1], "routing.iterations": 2, "train.epochs": 1}
+    return train_quickly(scene_file, tmp_path / "run", options).folder
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        "plain_run",
+        *(pytest.param(n, marks=pytest.mark.exhaustive) for n in ("scene_run", "image_run")),
+    ],
+)
 def test_onnxruntime_gives_the_same_scores(run, request, cli, tmp_path):
     folder = request.getfixturevalue(run)
     assert cli("export", folder, "--out", tmp_path / "model.onnx").exit_code == 0
@@ -22,7 +36,7 @@ def test_onnxruntime_gives_the_same_scores(run, request, cli, tmp_path):
         model.class_ids
     )
     inputs, side = torch.rand(7, *model.input_shape), model.input_shape[1]
-    if run == "scene_run":
+    if run != "image_run":
         cube = torch.from_numpy(make_scene(side, 7 * side).read().astype(np.float32))
         inputs = cube.unflatten(1, (7, side)).permute(1, 3, 0, 2).contiguous()
         inputs[1, :, 0, 0] = torch.nan

@@ -53,10 +53,10 @@ def test_batches_beyond_memory_are_refused(monkeypatch, tmp_path):
 
 
 def test_large_pictures_get_a_size_that_the_run_keeps(tmp_path):
-    write_pictures(tmp_path / "photos", 600)
-    run = cz.train("photos", options=SMALL_IMAGES | {"train.epochs": 1}, decoder="none", out="run")
+    write_pictures(tmp_path / "photos", 300)
+    run = cz.train("photos", epochs=1, out="run")
     model = cz.load(run)
-    assert tuple(model.config["data"]["image_size"]) == model.input_shape[1:] < (600, 600)
+    assert tuple(model.config["data"]["image_size"]) == model.input_shape[1:] < (300, 300)
     assert cz.evaluate(run)["test"] == run.metrics["test"]
     assert sum(row["images"] for row in cz.predict(run, "photos/0", out="a.csv")["classes"]) == 3
 

@@ -53,6 +53,7 @@ def test_signal_saves_and_resume_gives_the_same_run(scene_file, unbroken, tmp_pa
     assert not (tmp_path / "checkpoint.safetensors").exists()
 
 
+@pytest.mark.exhaustive
 def test_killed_process_resumes_to_the_same_weights(scene_file, tmp_path):
     options = STATEFUL | {"train.epochs": 12}
     threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())}

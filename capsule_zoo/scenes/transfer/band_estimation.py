@@ -25,13 +25,6 @@ _SMOOTH = 1e-6
 _JITTER = 1e-7
 
 
-class Spectra(NamedTuple):
-    """The mean and covariance of a training scene."""
-
-    mean: Matrix
-    covariance: Matrix
-
-
 class BandMatch(NamedTuple):
     """How a scene's bands lie among a run's."""
 
@@ -44,12 +37,12 @@ class BandMatch(NamedTuple):
 
 
 def estimate_bands(
-    match: BandMatch, trained: Spectra, own_mean: Matrix | None
+    match: BandMatch, run_mean: Matrix, run_covariance: Matrix, own_mean: Matrix | None
 ) -> tuple[Matrix, Matrix, Matrix]:
     """Return weights and a shift that copy or estimate each band, and the error that they leave."""
     used, needed, copied = match.used, match.needed, match.same.any(axis=0)
-    centres, mean = match.wanted[needed], trained.mean[needed]
-    covariance, same = trained.covariance[np.ix_(needed, needed)], match.same[np.ix_(used, needed)]
+    centres, mean = match.wanted[needed], run_mean[needed]
+    covariance, same = run_covariance[np.ix_(needed, needed)], match.same[np.ix_(used, needed)]
     is_same = same.any(axis=1)
     # (needed, used): what gives each measured band from the run's.
     seen = np.where(
@@ -72,7 +65,7 @@ def estimate_bands(
     weights, shift = np.zeros(match.same.shape), np.zeros(len(needed))
     weights[np.ix_(used, needed)], shift[needed] = gain, mean + level - centre @ gain
     weights[:, copied], shift[copied] = match.same[:, copied], 0
-    error = np.zeros(trained.covariance.shape)
+    error = np.zeros(run_covariance.shape)
     error[needed] = seen @ weights[used] - np.eye(len(needed))[needed]
     return weights, shift, error * (1 if copied.any() else BETWEEN_BANDS)
 

@@ -10,7 +10,7 @@ from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo.scenes.bands import band_ranges
 from capsule_zoo.scenes.features.spectra import Matrix, sample_scene
 from capsule_zoo.scenes.scene import Scene
-from capsule_zoo.scenes.transfer.band_estimation import BandMatch, Spectra, estimate_bands
+from capsule_zoo.scenes.transfer.band_estimation import BandMatch, estimate_bands
 from capsule_zoo.scenes.transfer.training_scene import Sensor
 
 # In units of the run's usual band spacing: centres this near are the same band, and a band is
@@ -90,10 +90,10 @@ def match_bands(scene: Scene, sensor: Sensor, mean: Matrix, covariance: NDArray[
         return scene
     weights, shift, error = match.same * 1.0, np.zeros(sensor.bands), None
     if match.same.sum() < needed.sum():
-        trained = Spectra(run.convert(mean), covariance * np.outer(run.scale, run.scale))
+        declared = covariance * np.outer(run.scale, run.scale)
         spectra = sample_spectra(scene)
         own_mean = own.convert(spectra.mean(axis=0)) if len(spectra) else None
-        weights, shift, error = estimate_bands(match, trained, own_mean)
+        weights, shift, error = estimate_bands(match, run.convert(mean), declared, own_mean)
         error = run.scale[:, None] * error / run.scale
     shift = (own.offset @ weights + shift - run.offset) / run.scale
     cube = MixedCube(scene, own.scale[:, None] * weights / run.scale, shift, error)
