@@ -26,7 +26,7 @@ TINY = {
 @pytest.fixture(autouse=True)
 def _no_dry_run(monkeypatch):
     # The dry run that weighs a model against the memory costs more than these tiny steps.
-    monkeypatch.setattr(Blueprint, "_outline", lambda *_: None)
+    monkeypatch.setattr(Blueprint, "_build_without_storage", lambda *_: torch.nn.Identity())
 
 
 def build(frontend, decoder, **parts):
