@@ -11,7 +11,6 @@ from capsule_zoo.scenes.georeference import parse_crs
 from capsule_zoo.scenes.scene import Scene
 
 
-
 class Raster:
     """A class map, (rows, cols), or with ``scores`` one band for each class.
 

@@ -1,4 +1,4 @@
-"""Writing maps tile by tile, in any order. A file appears whole, or the one that was there stays."""
+"""Writing maps tile by tile. A file appears whole, or the one that was there stays."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
