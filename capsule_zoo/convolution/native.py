@@ -86,7 +86,7 @@ def run(
 def _channels_last(maps: Tensor) -> Tensor:
     if maps.is_contiguous(memory_format=torch.channels_last):
         return maps
-    return buffers.maps(maps.shape).copy_(maps)
+    return buffers.empty(maps.shape, torch.channels_last).copy_(maps)
 
 
 def _check(tensor: Tensor | None, shape: Sequence[int]) -> None:

@@ -20,7 +20,7 @@ def conv2d(
 ) -> Tensor:
     """Return the convolution: by Winograd's method, or with ``relu`` directly and rectified."""
     shape = native.output_shape(images, weight, stride, padding)
-    output = buffers.maps(shape) if relu else _empty_maps(images, shape)
+    output = buffers.empty(shape, torch.channels_last) if relu else _empty_maps(images, shape)
     kernel = "rectified_forward" if relu else "winograd_forward"
     native.run(kernel, images, weight, stride, padding, bias=bias, output=output)
     return output
@@ -31,7 +31,7 @@ def winograd_backward(
     grad: Tensor, images: Tensor, weight: Tensor, stride: int, padding: Pair, need: Sequence[bool]
 ) -> tuple[Tensor, Tensor]:
     """Return the gradients of the images and the weight; one that is not needed is empty."""
-    grad_images = buffers.maps(images.shape) if need[0] else None
+    grad_images = buffers.empty(images.shape, torch.channels_last) if need[0] else None
     grad_weight = weight.new_empty(weight.shape) if need[1] else None
     tensors = {"grad_output": grad, "grad_images": grad_images, "grad_weight": grad_weight}
     native.run("winograd_backward", images, weight, stride, padding, **tensors)

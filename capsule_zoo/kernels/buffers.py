@@ -37,18 +37,9 @@ def floats(count: int) -> Tensor:
     return torch.frombuffer(view, dtype=torch.float32, count=count)
 
 
-def dense(shape: Sequence[int]) -> Tensor:
-    """Return the same as a contiguous tensor of any shape."""
-    if 4 * math.prod(shape) < MIN_BYTES:
-        return torch.empty(shape, dtype=torch.float32, device="cpu")
-    vector = floats(math.prod(shape))
-    return vector.set_(vector.untyped_storage(), 0, tuple(shape), vector.view(shape).stride())
-
-
-def maps(shape: Sequence[int]) -> Tensor:
-    """Return the same as a channels-last tensor."""
-    _, channels, height, width = shape
-    strides = (height * width * channels, 1, width * channels, channels)
+def empty(shape: Sequence[int], layout: torch.memory_format = torch.contiguous_format) -> Tensor:
+    """Return the same in any shape. It is no view, so autograd may keep it as a gradient."""
+    strides = torch.empty(tuple(shape), device="meta", memory_format=layout).stride()
     vector = floats(math.prod(shape))
     return vector.set_(vector.untyped_storage(), 0, tuple(shape), strides)
 

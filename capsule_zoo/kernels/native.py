@@ -101,7 +101,7 @@ class NativeKernels:
     def gradients(
         self, poses: Tensor, weight: Tensor, operands: Tensor, normaliser: str
     ) -> tuple[Tensor, Tensor]:
-        d_poses, d_weight = buffers.dense(poses.shape), buffers.dense(weight.shape)
+        d_poses, d_weight = buffers.empty(poses.shape), buffers.empty(weight.shape)
         tensors = poses, weight, operands, d_poses, d_weight
         self._run(_extension.gradients, normaliser, self._take(normaliser, operands), *tensors)
         return d_poses, d_weight

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from capsule_zoo.kernels import triton_sweep
 from capsule_zoo.kernels.native import NativeKernels
-from capsule_zoo.kernels.torch_sweep import differentiable_gradients, differentiable_target_gradient
+from capsule_zoo.kernels.torch_sweep import differentiable_gradients
 
 # Passes with a target that share one call of `gradients`.
 TARGET_SLOTS = 4
@@ -88,110 +88,85 @@ def _zero_gradients(poses: Tensor, weight: Tensor, *_: object) -> tuple[Tensor, 
     return tuple(tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in (poses, weight))
 
 
-def _empty_slots(poses: Tensor, weight: Tensor, *_: object) -> list[Tensor]:
-    """Return the slots of the passes with a target, then the one that all plain sums share."""
-    shape = _sums(poses, weight)
-    return [
-        poses.new_empty_strided((count, *shape), (0, 0, 0, 0), dtype=torch.float32)
-        for count in [2] * TARGET_SLOTS + [1]
-    ]
+class _OpenSlots(torch.autograd.Function):
+    """Gives the slots of the passes with a target, then the one that all plain sums share."""
+
+    @staticmethod
+    def forward(ctx: Any, operators: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        poses, weight, *ctx.options = inputs
+        ctx.operators = operators
+        ctx.save_for_backward(poses, weight)
+        ctx.set_materialize_grads(False)
+        shape = _sums(poses, weight)
+        return tuple(
+            poses.new_empty_strided((count, *shape), (0, 0, 0, 0), dtype=torch.float32)
+            for count in [2] * TARGET_SLOTS + [1]
+        )
+
+    @staticmethod
+    def backward(ctx: Any, *slots: Tensor | None) -> tuple[Tensor | None, ...]:
+        d_poses = d_weight = None
+        if filled := [slot for slot in slots if slot is not None]:
+            operands = torch.cat(filled)
+            operators = _backward_operators(ctx, operands)
+            d_poses, d_weight = operators.gradients(*ctx.saved_tensors, operands, *ctx.options)
+        return None, d_poses, d_weight, None, None
 
 
-def _zero_slots(poses: Tensor, weight: Tensor, *_: object) -> list[Tensor]:
-    # No one reads a slot, but an operator must give the same result every time.
-    return [slot.fill_(0) for slot in _empty_slots(poses, weight)]
+class _Sweep(torch.autograd.Function):
+    """One pass, which leaves du and dW to its slot."""
 
+    @staticmethod
+    def forward(ctx: Any, operators: Any, *inputs: Any) -> Tensor:
+        poses, weight, operands, _, *ctx.options = inputs
+        ctx.operators, ctx.target_needs_gradient = operators, operands.requires_grad
+        ctx.save_for_backward(poses, weight, operands)
+        return operators.sum_votes(poses, weight, operands, *ctx.options)
 
-def _keep_for_slots(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-    poses, weight, *ctx.options = inputs
-    ctx.save_for_backward(poses, weight)
-    ctx.set_materialize_grads(False)
-
-
-def _keep_for_sweep(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-    poses, weight, operands, _, *ctx.options = inputs
-    ctx.save_for_backward(poses, weight, operands)
-    ctx.target_needs_gradient = operands.requires_grad
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        poses, weight, operands = ctx.saved_tensors
+        if torch.is_grad_enabled():  # create_graph=True
+            found = differentiable_gradients(poses, weight, operands, upstream, ctx.options[0])
+            return None, *found, None, None, None
+        upstream = upstream.unsqueeze(0)
+        operands = torch.cat([operands, upstream]) if operands.shape[0] else upstream
+        d_target = None
+        if ctx.target_needs_gradient:
+            operators = _backward_operators(ctx, operands)
+            d_target = operators.sum_votes(poses, weight, operands, *ctx.options).unsqueeze(0)
+        return None, None, None, d_target, operands, None, None
 
 
 def _backward_operators(ctx: Any, operands: Tensor) -> Any:
     # Batched gradients have no storage, and the dispatcher loops over them.
-    is_direct = hasattr(ctx, "direct") and is_ordinary(operands) and torch._C._has_storage(operands)
-    return ctx.direct if is_direct else torch.ops.capsule_zoo
+    is_plain = is_ordinary(operands) and torch._C._has_storage(operands)
+    return ctx.operators if is_plain else torch.ops.capsule_zoo
 
 
-def _slots_backward(ctx: Any, slots: list[Tensor | None]) -> tuple[Tensor | None, ...]:
-    poses, weight = ctx.saved_tensors
-    filled = [slot for slot in slots if slot is not None]
-    if not filled:
-        return None, None, None, None
-    inputs = poses, weight, torch.cat(filled)
-    if torch.is_grad_enabled():  # create_graph=True
-        d_poses, d_weight = differentiable_gradients(*inputs, ctx.options[0])
-    else:
-        d_poses, d_weight = _backward_operators(ctx, inputs[2]).gradients(*inputs, *ctx.options)
-    return d_poses, d_weight, None, None
+# Library, since the custom_op decorator imports the whole compiler on the first call.
+_library = torch.library.Library("capsule_zoo", "FRAGMENT")
 
 
-def _sweep_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-    poses, weight, operands = ctx.saved_tensors
-    upstream = upstream.unsqueeze(0)
-    operands = torch.cat([operands, upstream]) if operands.shape[0] else upstream
-    if not ctx.target_needs_gradient:
-        return None, None, None, operands, None, None
-    if torch.is_grad_enabled():
-        d_target = differentiable_target_gradient(poses, weight, operands, ctx.options[0])
-    else:
-        operators = _backward_operators(ctx, operands)
-        d_target = operators.sum_votes(poses, weight, operands, *ctx.options)
-    return None, None, d_target.unsqueeze(0), operands, None, None
-
-
-class _OpenSlots(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, direct: DirectOperators, *inputs: Any) -> tuple[Tensor, ...]:
-        ctx.direct = direct
-        _keep_for_slots(ctx, inputs, None)
-        return tuple(_empty_slots(*inputs))
-
-    @staticmethod
-    def backward(ctx: Any, *slots: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *_slots_backward(ctx, list(slots))
-
-
-class _Sweep(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, direct: DirectOperators, *inputs: Any) -> Tensor:
-        ctx.direct = direct
-        _keep_for_sweep(ctx, inputs, None)
-        return direct.sum_votes(*inputs[:3], *inputs[4:])
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *_sweep_backward(ctx, upstream)
+def _define(name: str, tensors: str, result: str, run: Any, shapes: Any = None) -> None:
+    """Register an operator. A compiler traces into one that has no function for its ``shapes``."""
+    arguments = f"Tensor poses, Tensor weight, {tensors}str normaliser, str backend"
+    _library.define(f"{name}({arguments}) -> {result}")
+    _library.impl(name, run, "CompositeExplicitAutograd" if shapes else "CompositeImplicitAutograd")
+    if shapes:
+        torch.library.register_fake(f"capsule_zoo::{name}", shapes, lib=_library)
 
 
 def _sum_votes(*inputs: Any) -> Tensor:
-    # The operator `sweep` has a slot after the operands, which only its backward pass uses.
-    return DirectOperators().sum_votes(*inputs[:3], *inputs[-2:])
+    return DirectOperators().sum_votes(*inputs)
 
 
 def _gradients(*inputs: Any) -> tuple[Tensor, ...]:
     return DirectOperators().gradients(*inputs)
 
 
-# Library, since the custom_op decorator imports the whole compiler on the first call.
-_library = torch.library.Library("capsule_zoo", "FRAGMENT")
-for _name, _tensors, _result, _real, _fake in [
-    ("sum_votes", "Tensor operands, ", "Tensor", _sum_votes, _zero_sums),
-    ("gradients", "Tensor operands, ", "(Tensor, Tensor)", _gradients, _zero_gradients),
-    ("open_slots", "", "Tensor[]", _zero_slots, _zero_slots),
-    ("sweep", "Tensor operands, Tensor slot, ", "Tensor", _sum_votes, _zero_sums),
-]:
-    _arguments = f"Tensor poses, Tensor weight, {_tensors}str normaliser, str backend"
-    _library.define(f"{_name}({_arguments}) -> {_result}")
-    _library.impl(_name, _real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"capsule_zoo::{_name}", _fake, lib=_library)
-_register_autograd = partial(torch.library.register_autograd, lib=_library)
-_register_autograd("capsule_zoo::open_slots", _slots_backward, setup_context=_keep_for_slots)
-_register_autograd("capsule_zoo::sweep", _sweep_backward, setup_context=_keep_for_sweep)
+_operators = torch.ops.capsule_zoo
+_define("sum_votes", "Tensor operands, ", "Tensor", _sum_votes, _zero_sums)
+_define("gradients", "Tensor operands, ", "(Tensor, Tensor)", _gradients, _zero_gradients)
+_define("open_slots", "", "Tensor[]", partial(_OpenSlots.apply, _operators))
+_define("sweep", "Tensor operands, Tensor slot, ", "Tensor", partial(_Sweep.apply, _operators))

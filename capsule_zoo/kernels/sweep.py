@@ -28,14 +28,13 @@ class Sweep:
         self._given = poses, weight
         self._backend = backend
         self._dtype = torch.promote_types(poses.dtype, weight.dtype)
-        self._plain: TorchSweep | None = None
-        self._plain_has_graph = False
-        self._direct = DirectOperators()
-        self._free_slots: dict[str, list[Tensor]] = {}
-        self._poses, self._weight = poses, weight
-        if backend != "torch":
+        if backend == "torch":
+            self._plain = TorchSweep(poses.to(self._dtype), weight.to(self._dtype))
+        else:
             dtype = kernel_dtype(backend, self._dtype, poses.device)
             self._poses, self._weight = (_as(each, dtype).contiguous() for each in self._given)
+            self._direct = DirectOperators()
+            self._free_slots: dict[str, list[Tensor]] = {}
 
     def __call__(self, target: Tensor | None, *, normaliser: str = "softmax") -> Tensor:
         """Sum the votes under couplings made from the logits ``<vote, target>``.
@@ -44,22 +43,23 @@ class Sweep:
         ``softmax``, ``leaky``, ``sigmoid`` or ``max-min``.
         """
         check_normaliser(normaliser)
-        shape = (self._poses.shape[0], self._weight.shape[1], self._weight.shape[2])
+        poses, weight = self._given
+        shape = (poses.shape[0], weight.shape[1], weight.shape[2])
         if target is None:
             if self._backend == "torch":
-                total = self._in_torch().total()
+                total = self._plain.total()
             else:
-                total = self._fused(self._poses.new_empty((0, *shape)), normaliser)
+                total = self._fused(poses.new_empty((0, *shape)), normaliser)
             return _as(total, self._dtype) * initial_coupling(normaliser, shape[1])
         if target.shape != shape:
             raise InputError(
                 f"The sweep's target is {tuple(target.shape)}. "
                 f"Give one of shape (batch, parents, out_dim) = {shape}."
             )
-        if target.device != self._poses.device:
+        if target.device != poses.device:
             raise InputError(f"The sweep's target is on {target.device}. Move it to the poses'.")
         if self._backend == "torch":
-            return self._in_torch()(target.to(self._dtype), normaliser).to(self._dtype)
+            return self._plain(target.to(self._dtype), normaliser).to(self._dtype)
         return _as(self._fused(target.unsqueeze(0), normaliser), self._dtype)
 
     def fixed(self, couplings: Tensor) -> Tensor:
@@ -86,12 +86,6 @@ class Sweep:
         backend = "torch" if self._backend == "triton" else self._backend
         doubled = Sweep(torch.cat([poses.detach(), poses], 2), torch.cat(halves, 2), backend)
         return doubled(F.pad(target.detach(), (0, out_dim)), normaliser=normaliser)[..., out_dim:]
-
-    def _in_torch(self) -> TorchSweep:
-        if self._plain is None or self._plain_has_graph != torch.is_grad_enabled():
-            self._plain = TorchSweep(self._poses.to(self._dtype), self._weight.to(self._dtype))
-            self._plain_has_graph = torch.is_grad_enabled()
-        return self._plain
 
     def _fused(self, operands: Tensor, normaliser: str) -> Tensor:
         poses, weight, operands = self._poses, self._weight, _as(operands, torch.float32)

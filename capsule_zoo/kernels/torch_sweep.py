@@ -30,29 +30,13 @@ class TorchSweep:
         return sums.unflatten(1, self.weight.shape[:2])
 
 
-# The backward kernels of operators.py again, for when a gradient must itself be differentiable.
-
-
-def differentiable_target_gradient(
-    poses: Tensor, weight: Tensor, operands: Tensor, normaliser: str
-) -> Tensor:
-    """Return dV for the operands ``[V, g]``."""
-    sweep = TorchSweep(poses.float(), weight.float())
-    target, upstream = operands
-    return torch.func.grad(lambda target: (sweep(target, normaliser) * upstream).sum())(target)
-
-
 def differentiable_gradients(
-    poses: Tensor, weight: Tensor, operands: Tensor, normaliser: str
-) -> tuple[Tensor, Tensor]:
-    """Return du and dW for the operands ``[V1, g1, V2, g2, ...]``."""
+    poses: Tensor, weight: Tensor, operands: Tensor, upstream: Tensor, normaliser: str
+) -> tuple[Tensor, ...]:
+    """Return du, dW and dV of a fused pass, for when they must themselves be differentiable."""
 
-    def loss(poses: Tensor, weight: Tensor) -> Tensor:
-        sweep = TorchSweep(poses, weight)
-        terms = [
-            sweep(pair[0], normaliser) * pair[1] if len(pair) == 2 else sweep.total() * pair[0]
-            for pair in operands.split(2)
-        ]
-        return torch.stack(terms).sum()
+    def sum_votes(poses: Tensor, weight: Tensor, operands: Tensor) -> Tensor:
+        sweep = TorchSweep(poses.float(), weight.float())
+        return sweep(operands[0], normaliser) if len(operands) else sweep.total()
 
-    return torch.func.grad(loss, argnums=(0, 1))(poses.float(), weight.float())
+    return torch.func.vjp(sum_votes, poses, weight, operands)[1](upstream)

@@ -1,6 +1,7 @@
 """Tile sizes for the Triton kernels, and their launch. Importing this does not import Triton."""
 
 import contextlib
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -69,7 +70,7 @@ def sum_votes(poses: Tensor, weight: Tensor, operands: Tensor, normaliser: str) 
     from capsule_zoo.kernels.triton_kernels import sum_votes_kernel
 
     sizes = constants(weight.shape, weight.dtype, backward=False)
-    blocks = _count_parts(poses.shape[0], sizes["BLOCK"])
+    blocks = math.ceil(poses.shape[0] / sizes["BLOCK"])
     chunks, chunk_size = _split_loop(weight.shape[0], blocks)
     partial = poses.new_empty((chunks, *operands.shape[1:]), dtype=torch.float32)
     kernel = sum_votes_kernel[blocks, chunks]
@@ -84,7 +85,7 @@ def gradients(
     from capsule_zoo.kernels.triton_kernels import gradients_kernel
 
     sizes = constants(weight.shape, weight.dtype, backward=True)
-    blocks = _count_parts(poses.shape[0], sizes["BLOCK"])
+    blocks = math.ceil(poses.shape[0] / sizes["BLOCK"])
     chunks, chunk_size = _split_loop(blocks, weight.shape[0])
     d_poses = poses.new_empty(poses.shape, dtype=torch.float32)
     partial = weight.new_empty((chunks, *weight.shape), dtype=torch.float32)
@@ -93,17 +94,13 @@ def gradients(
     return d_poses, partial.sum(0) if chunks > 1 else partial[0]
 
 
-def _count_parts(count: int, size: int) -> int:
-    return -(-count // size)
-
-
 def _split_loop(steps: int, programs: int) -> tuple[int, int]:
     """Cut a loop into chunks so as to occupy the GPU. Return their number and their length.
 
     Each chunk writes a partial result: unlike atomic additions, their sum repeats exactly.
     """
-    chunk_size = _count_parts(steps, _count_parts(_PROGRAMS, programs))
-    return _count_parts(steps, chunk_size), chunk_size
+    chunk_size = math.ceil(steps / math.ceil(_PROGRAMS / programs))
+    return math.ceil(steps / chunk_size), chunk_size
 
 
 def _launch(

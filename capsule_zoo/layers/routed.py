@@ -32,6 +32,8 @@ class RoutedLayer(nn.Module):
     """A layer of capsules that a routing computes from the votes of the layer below."""
 
     weight: nn.Parameter
+    backend_used = "reference"
+    """Where the latest uncompiled call ran."""
 
     def __init__(
         self,
@@ -91,12 +93,6 @@ class RoutedLayer(nn.Module):
         finally:
             self._recording = None
 
-    def backend_for(self, poses: Tensor, weight: Tensor) -> str:
-        """Return the backend that would route these children."""
-        if not self.fusable or self._recording is not None:
-            return "reference"
-        return choose_backend(self.backend, poses, weight)
-
     def _route(
         self, inputs: Capsules, weight: Tensor, compete: Compete, offsets: Tensor | None = None
     ) -> Routed:
@@ -106,7 +102,10 @@ class RoutedLayer(nn.Module):
             # To the sweep, an offset is the transform of one more pose entry that is always 1.
             column = offsets[:, None, :, None].expand(*linear.shape[:3], 1)
             poses, linear = F.pad(poses, (0, 1), value=1.0), torch.cat([linear, column], dim=-1)
-        backend = self.backend_for(poses, linear)
+        is_fused = self.fusable and self._recording is None
+        backend = choose_backend(self.backend, poses, linear) if is_fused else "reference"
+        if not torch.compiler.is_compiling():
+            self.backend_used = backend
         if backend != "reference":
             return self.routing.route(Sweep(poses, linear, backend), inputs)  # type: ignore[operator]
         return self._route_votes(torch.einsum("ijdk,bik->bijd", linear, poses), inputs, compete)

@@ -1,7 +1,7 @@
 """What a model is made of, found by running one batch through it."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from capsule_zoo.contracts import Capsules, Loss
-from capsule_zoo.layers.routed import RoutedLayer
 from capsule_zoo.models.model import Model
 
 
@@ -24,7 +23,7 @@ def summarise(model: Model) -> dict[str, Any]:
 
     layers = dict(_list_layers(model))
     device = next(model.parameters()).device
-    with ExitStack() as stack, torch.no_grad(), backends_used(model) as used:
+    with ExitStack() as stack, torch.no_grad():
         stack.callback(model.train, model.training)
         for name, layer in layers.items():
             stack.enter_context(layer.register_forward_hook(partial(record, name)))
@@ -35,7 +34,7 @@ def summarise(model: Model) -> dict[str, Any]:
             "type": type(layers[name]).__name__,
             "output_shape": shapes.get(name),
             "parameters": count_parameters(layers[name]),
-            "backend": used.get(layers[name]),
+            "backend": getattr(layers[name], "backend_used", None),
         }
         for name in dict.fromkeys([*shapes, *layers])
         if name in shapes or count_parameters(layers[name])
@@ -51,23 +50,6 @@ def summarise(model: Model) -> dict[str, Any]:
 def count_parameters(module: nn.Module) -> int:
     """Return the number of learned values."""
     return sum(parameter.numel() for parameter in module.parameters())
-
-
-@contextmanager
-def backends_used(model: nn.Module) -> Iterator[dict[nn.Module, str]]:
-    """Yield a mapping in which each capsule layer's backend appears as the model runs."""
-    layers = [layer for layer in model.modules() if isinstance(layer, RoutedLayer)]
-    used: dict[nn.Module, str] = dict.fromkeys(layers, "reference")
-
-    def record_backend(layer: RoutedLayer, poses: Tensor, weight: Tensor) -> str:
-        used[layer] = type(layer).backend_for(layer, poses, weight)
-        return used[layer]
-
-    with ExitStack() as stack:
-        for layer in layers:
-            vars(layer)["backend_for"] = partial(record_backend, layer)
-            stack.callback(vars(layer).pop, "backend_for")
-        yield used
 
 
 def _list_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:

@@ -13,7 +13,7 @@ from capsule_zoo.contracts import Capsules
 from capsule_zoo.layers.agreement import require_agreement
 from capsule_zoo.layers.routed import RoutedLayer
 from capsule_zoo.models.model import Model
-from capsule_zoo.models.summary import backends_used, count_parameters
+from capsule_zoo.models.summary import count_parameters
 from capsule_zoo.training.batches import Samples
 from capsule_zoo.training.settings import TrainSettings
 from capsule_zoo.training.world import World
@@ -43,7 +43,7 @@ def try_network(network: Model, samples: Samples, settings: TrainSettings, world
         samples.batch(order[: min(own_size, 2)], augment=True),
     )
     try:
-        with torch.no_grad(), backends_used(trial) as used, _record_children(trial) as children:
+        with torch.no_grad(), _record_children(trial) as children:
             trial.loss(trial(batch.inputs, batch.labels), batch.labels, 0.0)
     except ValueError as error:
         if own_size > 1 or isinstance(error, InputError):
@@ -60,7 +60,8 @@ def try_network(network: Model, samples: Samples, settings: TrainSettings, world
     )
     for layer, given in children.items():
         require_agreement(layer, given)
-    return "+".join(sorted(set(used.values()))) or "none"
+    used = {layer.backend_used for layer in trial.modules() if isinstance(layer, RoutedLayer)}
+    return "+".join(sorted(used)) or "none"
 
 
 @contextmanager

@@ -24,7 +24,7 @@ def test_a_released_buffer_is_used_again():
     [lambda t: t[3:], torch.Tensor.detach, torch.Tensor.numpy, torch.Tensor.untyped_storage],
 )
 def test_a_buffer_is_not_reused_while_anything_shares_it(share):
-    first = buffers.maps((2, 4, 8, COUNT // 64))
+    first = buffers.empty((2, 4, 8, COUNT // 64), torch.channels_last)
     address, holder = first.data_ptr(), share(first)
     del first
     second = buffers.floats(COUNT)

@@ -93,8 +93,6 @@ class TestNative:
         slot = torch.zeros_like(operands[: targets + 1], requires_grad=True)
         target = operands[:targets].clone().requires_grad_(bool(targets))
         torch.library.opcheck(ops.sweep, (poses, weight, target, slot, *options))
-        if targets:
-            torch.library.opcheck(ops.open_slots, (poses, weight, *options))
 
     def test_compiled_layer_takes_any_batch_and_many_passes(self):
         routing = {"name": "dynamic", "iterations": TARGET_SLOTS + 2}

@@ -91,7 +91,8 @@ def test_the_example_trains_on_the_fused_kernel(installed, tmp_path):
     result = train_quickly(path, tmp_path / "run", options, routing="sharp", device="cpu")
     assert result.metrics["test"]["overall_accuracy"] > 0.9
     built_in = cz.DenseCapsules(2, 2, 2, 2)
-    assert result.metrics["backend"] == built_in.backend_for(torch.ones(1, 2, 2), built_in.weight)
+    built_in(torch.ones(1, 2, 2))
+    assert result.metrics["backend"] == built_in.backend_used != "reference"
 
 
 def test_the_command_names_the_folder_and_the_next_step(cli, tmp_path, monkeypatch):
