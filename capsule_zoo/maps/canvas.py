@@ -3,13 +3,14 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
-from capsule_zoo._base.files import WRITER, StrPath, atomic_path
+from capsule_zoo._base.files import WRITER, atomic_path
 
 DPI = 130
 _STYLE: Any = {
@@ -32,8 +33,9 @@ def new_figure(width: float, height: float, layout: Any = None) -> Iterator[Figu
         text.set(parse_math=False, usetex=False)
 
 
-def save_figure(figure: Figure, path: StrPath, **options: Any) -> None:
-    """Write a PNG that names its maker. A letter that the font lacks becomes a box, silently."""
+def save_figure(figure: Figure, path: Path, **options: Any) -> None:
+    """Write a PNG that names its maker and itself. A letter that the font lacks becomes a box."""
+    metadata = {"Software": WRITER, "Title": path.name}
     with atomic_path(path) as temporary, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        figure.savefig(temporary, facecolor="white", metadata={"Software": WRITER}, **options)
+        figure.savefig(temporary, facecolor="white", metadata=metadata, **options)

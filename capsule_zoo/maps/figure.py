@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from capsule_zoo._base.files import StrPath
 from capsule_zoo._base.text import one_line
 from capsule_zoo.maps.colours import WHITE, hex_colour, paint, palette
 
@@ -16,7 +16,7 @@ _LEGEND_ROWS, _LEGEND_COLUMNS = 26, 4
 
 
 def save_map_figure(
-    path: StrPath, ids: NDArray[Any], class_names: Mapping[int, str], *, title: str
+    path: Path, ids: NDArray[Any], class_names: Mapping[int, str], *, title: str
 ) -> None:
     """Draw (rows, cols) class ids, 0 for no data, with a legend of the named and the present."""
     from matplotlib.patches import Patch

@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import json
+import os
 import re
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
@@ -39,7 +40,7 @@ DEFAULT_PARENT = Path("runs")
 EVENTS_SUFFIX = f".{WRITER}"
 # In the order in which they leave a folder: the metrics mark it finished, and the config a run.
 _FILES = (METRICS, REPORT, MAP, HISTORY, LABELS, SPLIT, CHECKPOINT, MODEL, CONFIG)
-_PICTURES = ("reconstructions", "perturbations", "couplings", "votes", "band-importance")
+_FORMAT_1_PICTURES = ("reconstructions", "perturbations", "couplings", "votes", "band-importance")
 _METRICS_KEYS = {"model", "samples", "test", "parameters", "backend", "device", "train_seconds"}
 
 is_model_file = begins_with(rb'.{8}\{"__metadata__":\{"capsule_zoo":')
@@ -193,8 +194,14 @@ def _is_run_file(path: Path) -> bool:
         return bool(signed) and archive.namelist() == ["train.npy", "validation.npy", "test.npy"]
 
 
+def _is_explain_picture(path: Path) -> bool:
+    """A picture holds the name that it was given. One that was renamed is the user's to keep."""
+    has_own_name = begins_with(rb".*Title\0" + re.escape(os.fsencode(path.name)))
+    return is_figure(path) and (has_own_name(path) or path.stem in _FORMAT_1_PICTURES)
+
+
 def _list_own_files(folder: Path) -> list[Path]:
-    outputs = [Output(folder / EXPLAIN / f"{name}.png", is_figure) for name in _PICTURES]
+    outputs = [Output(path, _is_explain_picture) for path in folder.glob(f"{EXPLAIN}/*.png")]
     logs = sorted(folder.glob(f"{TENSORBOARD}/events.out.tfevents.*{EVENTS_SUFFIX}"))
     outputs += [Output(path, Path.is_file) for path in logs]
     outputs += [Output(folder / name, _is_run_file) for name in _FILES]

@@ -8,10 +8,12 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from PIL import Image
 
 import capsule_zoo as cz
 from capsule_zoo._base.files import atomic_path
+from capsule_zoo.reports.figures import FIGURES
 from capsule_zoo.runs import folder as files
 from capsule_zoo.scenes import convert_scene
 from capsule_zoo.testing import new_plugin
@@ -186,6 +188,14 @@ def test_force_spares_what_the_user_put_among_the_runs_files(run, scene_file):
         path.write_text("mine")
     train_quickly(scene_file, run, BRIEF, force=True)
     assert set(run.glob("*/*")) == set(theirs)
+
+
+def test_a_new_picture_goes_with_its_run_and_a_renamed_one_stays(run, scene_file, monkeypatch):
+    monkeypatch.setitem(FIGURES, "newcomer", lambda subject: Figure((1, 1)))
+    cz.explain(run, only=["newcomer"])
+    kept = shutil.copy(run / "explain/newcomer.png", run / "explain/new.png")
+    train_quickly(scene_file, run, BRIEF, force=True)
+    assert list(run.glob("*/*")) == [kept]
 
 
 def test_a_folder_is_held_before_any_work(scene_file):

@@ -1,7 +1,4 @@
-"""The figures of ``explain``. A new one is a module here, and a line in ``FIGURES``.
-
-Its name also goes in ``runs.folder``, so that it is replaced along with its run.
-"""
+"""The figures of ``explain``. A new one is a module here, and a line in ``FIGURES``."""
 
 from collections.abc import Sequence
 from typing import Any

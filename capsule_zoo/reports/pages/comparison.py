@@ -7,13 +7,13 @@ from typing import Any
 from capsule_zoo._base.files import StrPath
 from capsule_zoo.reports.comparison_tables import list_tables
 from capsule_zoo.reports.pages.charts import strip_chart
-from capsule_zoo.reports.pages.privacy import hide_folders
+from capsule_zoo.reports.pages.privacy import hide_comparison_folders
 from capsule_zoo.reports.pages.rendering import write_page
 
 
 def write_comparison_report(path: StrPath, summary: Mapping[str, Any]) -> None:
     """Write one page from what comparison.json holds."""
-    summary = hide_folders(summary)
+    summary = hide_comparison_folders(summary)
     variants = summary["variants"]
     sources = {PurePath(variant["data"]).name for variant in variants if variant["data"]}
     subject = ", ".join(summary["varied"]) or "seeds"

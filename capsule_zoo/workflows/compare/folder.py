@@ -22,7 +22,7 @@ from capsule_zoo.registry.config import (
 )
 from capsule_zoo.reports.comparison_tables import as_csv, as_markdown
 from capsule_zoo.reports.pages.comparison import write_comparison_report
-from capsule_zoo.reports.pages.privacy import hide_folders
+from capsule_zoo.reports.pages.privacy import hide_comparison_folders
 from capsule_zoo.runs import folder as files
 from capsule_zoo.runs.tasks.interface import optional_step
 from capsule_zoo.sources.fingerprints import is_same_data
@@ -146,7 +146,7 @@ class Comparison:
         }
         write_json(self.folder / SUMMARY, summary)
         write_text(self.folder / CSV, as_csv(summary))
-        write_text(self.folder / MARKDOWN, as_markdown(hide_folders(summary)))
+        write_text(self.folder / MARKDOWN, as_markdown(hide_comparison_folders(summary)))
         return summary
 
     def finish(self) -> dict[str, Any]:

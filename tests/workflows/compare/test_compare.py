@@ -221,6 +221,19 @@ def test_a_run_folder_is_not_written_over(finished, data):
         cz.compare(resume=run)
 
 
+def test_files_of_one_name_in_two_folders_stay_two_variants(data, tmp_path):
+    configs = [tmp_path / routing / "config.yaml" for routing in ("dynamic", "uniform")]
+    for path in configs:
+        path.parent.mkdir()
+        path.write_text(f"routing: {path.parent.name}")
+    cz.compare(data, vary={"config": configs}, seeds=1, out=tmp_path / "out", **SMALL)
+    for name, row in (("comparison.md", "| {} |"), ("report.html", ">{}</th>")):
+        text = (tmp_path / "out" / name).read_text("utf-8")
+        assert all(row.format(f"config=config.yaml (variant {n})") in text for n in (1, 2))
+        assert "compare with config=config.yaml (variant 1)" in text
+        assert tmp_path.name not in text
+
+
 def test_different_windows_get_the_same_blocks(data, tmp_path):
     vary = {"preprocess.window": [3, 5]}
     result = cz.compare(data, vary=vary, seeds=1, split="blocks:50%", out=tmp_path, **SMALL)
