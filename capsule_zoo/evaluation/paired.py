@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -39,17 +40,10 @@ def paired_difference(values: Values, reference: Values) -> dict[str, Any] | Non
 
 def judge_variants(variants: Sequence[Mapping[str, Any]], *, same_splits: bool) -> str:
     """Say which variants are shown to differ from the first, and what limits that."""
-    first, level = variants[0]["name"], f"{CONFIDENCE:.0%}"
-    templates = {
-        "better": f"Better than {first} at {level} confidence",
-        "worse": f"Worse than {first} at {level} confidence",
-        "level": f"Not shown to differ from {first}, as the interval includes zero",
-        "few": f"Too few finished seeds to compare with {first}, which takes two",
-    }
-    names: dict[str, list[str]] = {outcome: [] for outcome in templates}
+    names: dict[str, list[str]] = defaultdict(list)
     for variant in variants[1:]:
-        names[_outcome(variant["difference"])].append(variant["name"])
-    sentences = [f"{templates[key]}: {'; '.join(found)}." for key, found in names.items() if found]
+        names[_judge_difference(variant["difference"], variants[0]["name"])].append(variant["name"])
+    sentences = [f"{judgement}: {'; '.join(found)}." for judgement, found in names.items()]
     if not same_splits:
         sentences.append("The variants differ in data or split, so only the seeds are shared.")
     means = {v["name"]: {key: f["mean"] for key, f in v["figures"].items()} for v in variants}
@@ -65,9 +59,10 @@ def judge_variants(variants: Sequence[Mapping[str, Any]], *, same_splits: bool) 
     return " ".join(filter(None, sentences))
 
 
-def _outcome(difference: Mapping[str, Any] | None) -> str:
+def _judge_difference(difference: Mapping[str, Any] | None, first: str) -> str:
     if difference is None or difference["low"] is None:
-        return "few"
-    if difference["low"] > 0:
-        return "better"
-    return "worse" if difference["high"] < 0 else "level"
+        return f"Too few finished seeds to compare with {first}, which takes two"
+    if difference["low"] <= 0 <= difference["high"]:
+        return f"Not shown to differ from {first}, as the interval includes zero"
+    outcome = "Better" if difference["low"] > 0 else "Worse"
+    return f"{outcome} than {first} at {CONFIDENCE:.0%} confidence"

@@ -8,6 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 
 import numpy as np
+from PIL import Image, PngImagePlugin
 
 from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo._base.files import WRITER, atomic_path, begins_with
@@ -64,8 +65,6 @@ def open_hdf5(path: Path, raster: Raster) -> Iterator[Raster]:
 @contextmanager
 def open_png(path: Path, raster: Raster) -> Iterator[Raster]:
     """Write the ids themselves: as palette indices, or as 16-bit grey if one is above 255."""
-    from PIL import Image, PngImagePlugin
-
     if not raster.indexed:
         raise InputError(f"{path}: a PNG holds ids up to 65,535 only. Write a .tif instead.")
     with atomic_path(path) as temporary, TemporaryFile(dir=temporary.parent) as tiles:

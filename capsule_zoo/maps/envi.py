@@ -1,4 +1,7 @@
-"""A map as an ENVI classification or score file."""
+"""A map as an ENVI classification or score file.
+
+GDAL's writer is not used: it misplaces a mirrored or sheared grid without a word.
+"""
 
 import math
 from collections.abc import Iterable, Iterator

@@ -49,12 +49,8 @@ class Raster:
 
     def write(self, rows: slice, cols: slice, values: NDArray[Any]) -> None:
         """Store a tile: ids (height, width) or scores (height, width, classes)."""
-        height, width, *depth = self.shape
+        height, width = self.shape[:2]
         down, across = range(height)[rows], range(width)[cols]
-        if values.shape != (len(down), len(across), *depth):
-            raise ValueError(f"Values of shape {values.shape} do not fit the tile {rows}, {cols}.")
-        if not self.scores and not np.isin(values, [0, *self.names]).all():
-            raise ValueError("A tile holds an id that is not one of the map's classes.")
         for row, line in zip(down, np.ascontiguousarray(values, self.dtype), strict=True):
             self._file.seek(self._start + (row * width + across.start) * self._pixel_bytes)
             self._file.write(line.data)

@@ -58,11 +58,13 @@ def sections_from(document: Mapping[str, Any]) -> Sections:
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:
     """Split each ``section.option=value`` of ``--set``."""
-    parsed = {}
+    parsed: dict[str, str] = {}
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
         if not equals:
             raise InputError(f"--set {assignment}: expected KEY=VALUE, like routing.iterations=5.")
+        if option_key(key) in map(option_key, parsed):
+            raise InputError(f"--set {key.strip()} takes one value. Give it once.")
         parsed[key.strip()] = value.strip()
     return parsed
 

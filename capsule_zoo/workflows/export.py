@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from capsule_zoo._base.errors import InputError
 from capsule_zoo._base.files import Output, StrPath, atomic_path, claim_outputs, user_path
+from capsule_zoo._base.progress import Progress, silent
 from capsule_zoo.runs.classifier import Classifier
 from capsule_zoo.runs.saved import load
 
@@ -31,7 +32,9 @@ class _Scores(nn.Module):
         return self.classifier.network(self.classifier.features(inputs)).scores
 
 
-def export_onnx(run: StrPath, out: StrPath, *, force: bool = False) -> dict[str, Any]:
+def export_onnx(
+    run: StrPath, out: StrPath, *, force: bool = False, progress: Progress = silent
+) -> dict[str, Any]:
     """Write the loaded model, preprocessing included, with ``scores`` as its output.
 
     Only the batch axis is dynamic. The file's metadata holds ``class_ids`` and ``class_names``.
@@ -49,6 +52,7 @@ def export_onnx(run: StrPath, out: StrPath, *, force: bool = False) -> dict[str,
             "pip install onnx onnxscript onnxruntime"
         ) from error
     with claim_outputs([Output(out, _is_exported)], force=force), atomic_path(out) as temporary:
+        progress("Exporting", 0, None)
         classifier = load(run, backend="reference")
         scores = _Scores(classifier).eval()
         try:

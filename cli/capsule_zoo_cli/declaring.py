@@ -10,6 +10,7 @@ from typer.core import TyperCommand
 from typer.models import CommandInfo
 
 from capsule_zoo._base.errors import InputError, RunError, logger
+from capsule_zoo.registry.config import parse_assignments
 from capsule_zoo.training.interrupts import stop_on_termination
 from capsule_zoo_cli.console import tell
 
@@ -93,7 +94,7 @@ def _run(command: Command, arguments: dict[str, Any]) -> None:
     try:
         with stop_on_termination():
             if "options" in arguments:
-                arguments["options"] = _parse_set(arguments["options"])
+                arguments["options"] = parse_assignments(arguments["options"])
             command(**arguments)
     except (InputError, RunError) as error:
         tell(f"Error: {error}", style="red")
@@ -103,13 +104,3 @@ def _run(command: Command, arguments: dict[str, Any]) -> None:
         raise typer.Exit(getattr(stop, "exit_code", 130)) from None
     finally:
         logger.removeHandler(handler)
-
-
-def _parse_set(assignments: list[str]) -> dict[str, Any]:
-    from capsule_zoo.registry import canonical
-    from capsule_zoo.registry.config import parse_assignments
-
-    keys = [canonical(text.partition("=")[0]) for text in assignments]
-    if repeated := [key for key in keys if keys.count(key) > 1]:
-        raise InputError(f"--set {repeated[0]} takes one value. Give it once.")
-    return parse_assignments(assignments)

@@ -1,7 +1,5 @@
 """The application, with its commands in the order in which ``--help`` lists them."""
 
-from typing import Annotated
-
 import typer
 
 import capsule_zoo
@@ -13,17 +11,9 @@ for topic in (training, saved_runs, data, components, machine):
     app.registered_commands += topic.commands.registered
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
+@app.callback(invoke_without_command=True)
+def main(version: bool = typer.Option(False, "--version", help="Print the version.")) -> None:
+    """Capsule networks from interchangeable parts, for images and hyperspectral scenes."""
+    if version:
         say(f"capsule-zoo {capsule_zoo.__version__}")
         raise typer.Exit
-
-
-@app.callback()
-def main(
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version."),
-    ] = False,
-) -> None:
-    """Capsule networks from interchangeable parts, for images and hyperspectral scenes."""

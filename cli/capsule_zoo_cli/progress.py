@@ -2,13 +2,11 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from rich import progress as bars
 
-from capsule_zoo._base.progress import Progress
 from capsule_zoo_cli.console import console, tell
 
 Result = TypeVar("Result")
@@ -17,16 +15,8 @@ _SECONDS_PER_LINE = 30
 
 def call_with_progress(function: Callable[..., Result], arguments: Mapping[str, Any]) -> Result:
     """Call a function of the library, and show how it advances."""
-    with show_progress() as progress:
-        return function(**arguments, progress=progress)
-
-
-@contextmanager
-def show_progress() -> Iterator[Progress]:
-    """Yield the ``progress`` argument for a library call."""
     if not sys.stderr.isatty():
-        yield _Lines()
-        return
+        return function(**arguments, progress=_Lines())
     columns = (
         bars.TextColumn("{task.description}", markup=False),
         bars.BarColumn(),
@@ -44,7 +34,7 @@ def show_progress() -> Iterator[Progress]:
             text = f"left  {note}" if total else note
             display.update(display.task_ids[0], completed=done, total=total, note=text)
 
-        yield show
+        return function(**arguments, progress=show)
 
 
 class _Lines:

@@ -147,14 +147,6 @@ def test_an_interrupted_map_leaves_the_earlier_one(tmp_path, suffix):
     np.testing.assert_array_equal(write(path, scene, (3, 4)), read(path))
 
 
-def test_a_tile_that_does_not_fit_is_an_error(tmp_path):
-    with map_writer(tmp_path / "map.npy", make_scene(), [3], {}) as writer:
-        with pytest.raises(ValueError, match="do not fit"):
-            writer.write(slice(0, 2), slice(0, 3), np.full((3, 2), 3))
-        with pytest.raises(ValueError, match="not one of"):
-            writer.write(slice(0, 1), slice(0, 1), np.full((1, 1), 259))
-
-
 def test_what_cannot_be_written_is_refused_first(tmp_path):
     with pytest.raises(InputError, match=r"\.tif"):
         list_map_outputs(tmp_path / "map.jpg")

@@ -10,6 +10,7 @@ import typer
 
 from capsule_zoo._base.errors import InputError
 from capsule_zoo.registry import KINDS, canonical, list_components, require_kind
+from capsule_zoo.workflows.catalogue import describe_component, list_catalogue
 from capsule_zoo_cli import options as shared
 from capsule_zoo_cli.console import format_shape, print_json, print_table, say, tell
 from capsule_zoo_cli.declaring import Commands, argument, option
@@ -25,8 +26,6 @@ _STYLES = {"passed": "green", "failed": "red", "warning": "yellow", "skipped": "
 @commands.add("list", _ANY_KIND, shared.JSON)
 def list_installed(as_json: bool, kind: str | None = None) -> None:
     """List the installed components."""
-    from capsule_zoo.workflows.catalogue import list_catalogue
-
     found = list_catalogue(kind)
     if as_json:
         print_json(found)
@@ -39,8 +38,6 @@ def list_installed(as_json: bool, kind: str | None = None) -> None:
 @commands.add("info", _KIND, _NAME, shared.JSON)
 def info(kind: str, name: str, as_json: bool) -> None:
     """Show a component's formula, source, options and defaults."""
-    from capsule_zoo.workflows.catalogue import describe_component
-
     found = describe_component(kind, name)
     if as_json:
         print_json(found)

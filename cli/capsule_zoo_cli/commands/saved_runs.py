@@ -6,11 +6,12 @@ from typing import Any
 import capsule_zoo as cz
 from capsule_zoo._base.errors import InputError
 from capsule_zoo._base.text import percent
+from capsule_zoo.registry.config import sections_from
 from capsule_zoo_cli import options as shared
 from capsule_zoo_cli.commands.training import print_metrics
 from capsule_zoo_cli.console import print_json, print_table, say
 from capsule_zoo_cli.declaring import Commands, argument, in_panel, option, switch
-from capsule_zoo_cli.progress import call_with_progress, show_progress
+from capsule_zoo_cli.progress import call_with_progress
 
 commands = Commands("Train and use")
 
@@ -119,22 +120,18 @@ def explain(as_json: bool, **arguments: Any) -> None:
     shared.FORCE,
     shared.JSON,
 )
-def export(run: Path, out: Path, as_json: bool, force: bool = False) -> None:
+def export(as_json: bool, **arguments: Any) -> None:
     """Export a saved run to ONNX, preprocessing included."""
-    with show_progress() as progress:
-        progress("Exporting", 0, None)
-        result = cz.export_onnx(run, out, force=force)
+    result = call_with_progress(cz.export_onnx, arguments)
     if as_json:
         print_json(result)
         return
     say("Input: float32 (batch, {}, {}, {}). Output: scores.".format(*result["input_shape"]))
-    say(f"onnxruntime agrees with PyTorch to {result['difference']:.0e}. Saved as {out}")
+    say(f"onnxruntime agrees with PyTorch to {result['difference']:.0e}. Saved as {result['out']}")
 
 
 def _fold_refiner_options(arguments: dict[str, Any]) -> dict[str, Any]:
     """Make ``--set`` part of ``refiner``: all else about a saved run is fixed."""
-    from capsule_zoo.registry.config import sections_from
-
     sections = sections_from(arguments.pop("options", {}))
     if others := sorted(set(sections) - {"refiner"}):
         raise InputError(f"--set {others[0]}.*: a saved run takes only refiner.* options.")
