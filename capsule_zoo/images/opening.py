@@ -37,8 +37,6 @@ def open_images(
         size: The side, or height and width, to resize picture files to. By default they must agree.
     """
     path = user_path(path)
-    if not path.exists():
-        raise InputError(f"{path}: no such file or folder. Check the path.")
     if size is not None:
         size = (size, size) if isinstance(size, int) else (size[0], size[1])
     if size is not None and min(size) < 1:

@@ -46,9 +46,10 @@ def parse_wavelengths(texts: list[str], units: str | None) -> NDArray[np.float64
     """Read one text a band, such as ``Red (650 nm)``. Bare numbers count if ``units`` is given."""
     matches = [match for text in texts if (match := _WITH_UNITS.search(text[:200]))]
     if matches and len(matches) == len(texts):
-        texts, units = [match[1] for match in matches], matches[0][2]
-    values = [parse_number(text) for text in texts]
-    return None if units is None or None in values else to_nanometres(np.array(values), units)
+        centres = [to_nanometres(parse_number(match[1]) or np.nan, match[2]) for match in matches]
+        return None if any(centre is None for centre in centres) else np.ravel(centres)
+    values = np.array([parse_number(text) for text in texts], np.float64)
+    return None if units is None else to_nanometres(values, units)
 
 
 def band_ranges(chosen: NDArray[np.bool_]) -> str:
@@ -65,11 +66,11 @@ def drop_bands(scene: Scene, text: str) -> Scene:
     for item in re.findall(r"[^\s,;\[\]]+", tidy):
         span = re.fullmatch(r"(\d+\.?\d*)(?:nm)?-(\d+\.?\d*)nm", item)
         numbers = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", item)
-        if span and scene.wavelengths is None:
-            raise InputError(
-                f"--drop-bands {item}: {scene.source} has no wavelengths. Give band numbers."
-            )
-        if span and scene.wavelengths is not None:
+        if span:
+            if scene.wavelengths is None:
+                raise InputError(
+                    f"--drop-bands {item}: {scene.source} has no wavelengths. Give band numbers."
+                )
             low, high = sorted(map(float, span.groups()))
             inside = (scene.wavelengths >= low) & (scene.wavelengths <= high)
             if not inside.any():

@@ -73,7 +73,5 @@ def read_each(scene: Scene, tiles: Iterable[Block], reach: int) -> Iterator[NDAr
 
 
 def _mirror_indices(run: slice, reach: int, length: int) -> NDArray[Any]:
-    """Return indices as ``numpy.pad(mode="reflect")`` repeats them, however far they reach."""
-    period = max(1, 2 * (length - 1))
-    indices = np.arange(run.start - reach, run.stop + reach) % period
-    return np.asarray(np.minimum(indices, period - indices))
+    """Return the indices of a run grown by ``reach``, mirrored at both ends of the axis."""
+    return np.pad(np.arange(length), reach, mode="reflect")[run.start : run.stop + 2 * reach]

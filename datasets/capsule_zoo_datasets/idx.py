@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 from capsule_zoo import InputError
 from capsule_zoo.scenes.io.limits import reading, shape_text
 
-_IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_NORB_TYPES = {0x51: "<f4", 0x53: "<f8", 0x54: "<i4", 0x55: "u1", 0x56: "<i2"}
-_NORB_MAGIC = b"\x4c\x3d\x1e"
+_IDX_BYTES = b"\0\0\x08"
+_NORB_TYPES = {b"\x55\x4c\x3d\x1e": "u1", b"\x54\x4c\x3d\x1e": "<i4"}
 
 
 def read_labelled(
@@ -33,18 +32,15 @@ def read_array(path: Path) -> NDArray[Any]:
     with reading(path):
         content = path.read_bytes()
         content = gzip.decompress(content) if content[:2] == b"\x1f\x8b" else content
-        if content[:2] == b"\0\0" and content[2] in _IDX_TYPES:
-            dtype, header = _IDX_TYPES[content[2]], f">4x{content[3]}I"
-        elif content[1:4] == _NORB_MAGIC and content[0] in _NORB_TYPES:
-            dtype, header = (
-                _NORB_TYPES[content[0]],
-                f"<8x{content[4]}I{4 * max(0, 3 - content[4])}x",
-            )
+        if content.startswith(_IDX_BYTES):
+            dtype, header = "u1", f">4x{content[3]}I"
+        elif content[:4] in _NORB_TYPES:
+            dtype, rank = _NORB_TYPES[content[:4]], content[4]
+            header = f"<8x{rank}I{4 * max(0, 3 - rank)}x"
         else:
             raise explain_damage(path, "it does not begin as an IDX or a smallNORB file does")
         values = np.frombuffer(content, dtype, offset=struct.calcsize(header))
-        values = values.reshape(struct.unpack_from(header, content))
-    return values.astype(values.dtype.newbyteorder("="))
+        return values.reshape(struct.unpack_from(header, content)).copy()
 
 
 def explain_damage(path: Path, cause: str) -> InputError:

@@ -217,11 +217,11 @@ def write_netcdf(path, cube, labels, dimensions=("band", "y", "x")):
     return path
 
 
-def flattened(cube, labels, order="F"):
+def flattened(cube, labels):
     rows, cols, bands = cube.shape
-    spectra = cube.reshape(rows * cols, bands, order=order).T
+    spectra = cube.reshape(rows * cols, bands, order="F").T
     sizes = {"nRow": np.uint8(rows), "nCol": np.uint8(cols), "nBand": np.uint8(bands + 3)}
-    return {"Y": spectra, "gt": labels.ravel(order), "A": np.ones((3, rows * cols))} | sizes
+    return {"Y": spectra, "gt": labels.ravel("F"), "A": np.ones((3, rows * cols))} | sizes
 
 
 def _envi(folder, cube, labels, by_header=True, **options):

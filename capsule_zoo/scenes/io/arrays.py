@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from capsule_zoo._base.errors import InputError, notice
-from capsule_zoo.scenes.io.limits import reading, require_plausible, require_room, shape_text
+from capsule_zoo.scenes.io.limits import reading, require_room, shape_text
 from capsule_zoo.scenes.scene import Array
 
 Window = tuple[slice, ...]
@@ -23,14 +23,11 @@ class FileArray(ABC):
         self.path = path.absolute()
         self.shape = tuple(int(length) for length in shape)
         self.dtype = np.dtype(dtype).newbyteorder("=")
+        self.nbytes = math.prod(self.shape) * self.dtype.itemsize
 
     @abstractmethod
     def read(self, window: Window) -> NDArray[Any]:
         """Return a window: for each axis a slice that is within bounds and not empty."""
-
-    def require_plausible(self) -> None:
-        """Refuse an array that is far larger than its file could hold."""
-        require_plausible(self.path, math.prod(self.shape) * self.dtype.itemsize)
 
     def __getitem__(self, index: Any) -> NDArray[Any]:
         parts = list(index) if isinstance(index, tuple) else [index]
@@ -66,11 +63,10 @@ class RawArray(FileArray):
     def __init__(self, path: Path, shape: Sequence[int], dtype: DTypeLike, offset: int = 0) -> None:
         super().__init__(path, shape, dtype)
         self.stored, self.offset = np.dtype(dtype), offset
-        self.end = offset + math.prod(self.shape) * self.stored.itemsize
-        size = path.stat().st_size
-        if size < self.end:
+        size, end = path.stat().st_size, offset + self.nbytes
+        if size < end:
             raise InputError(
-                f"{path}: the file has {size} bytes, but its header describes {self.end} "
+                f"{path}: the file has {size} bytes, but its header describes {end} "
                 f"({shape_text(self.shape)} values of {self.dtype} from byte {offset}). It is "
                 "truncated, or the header is wrong; copy it again or correct the header."
             )
@@ -84,9 +80,6 @@ class _Rearranged(FileArray):
     def __init__(self, source: FileArray, axes: Sequence[int]) -> None:
         super().__init__(source.path, [source.shape[axis] for axis in axes], source.dtype)
         self.source, self.axes = source, list(axes)
-
-    def require_plausible(self) -> None:
-        self.source.require_plausible()
 
     def read(self, window: Window) -> NDArray[Any]:
         parts = dict(zip(self.axes, window, strict=True))

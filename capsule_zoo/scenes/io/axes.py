@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from capsule_zoo._base.errors import InputError, notice
-from capsule_zoo.scenes.io.arrays import FileArray, rearrange
+from capsule_zoo.scenes.io.arrays import rearrange
 from capsule_zoo.scenes.io.limits import shape_text
 from capsule_zoo.scenes.io.reader import Variable
 from capsule_zoo.scenes.io.variables import FEW_BANDS
@@ -121,8 +121,6 @@ def orient_cube(path: Path, cube: Variable, order: Order) -> Scene:
             f"{path}: a cube of {shape_text(data.shape)} is outside the limits of {_MAX_PIXELS:,} "
             f"pixels and {_MAX_BANDS:,} bands. Crop it, or pass --axes if the bands are not last."
         )
-    if isinstance(data, FileArray):
-        data.require_plausible()
     facts = {field.name: getattr(cube, field.name) for field in fields(Metadata)}
     facts["class_names"] = {i: name for i, name in cube.class_names.items() if i > 0}
     if cube.wavelengths is not None and len(cube.wavelengths) != bands:

@@ -51,9 +51,6 @@ class BandStack(FileArray):
             )
         return indices
 
-    def require_plausible(self) -> None:
-        """The values are in other files."""
-
     def read(self, window: Window) -> NDArray[Any]:
         planes = []
         for band, (down, across) in list(zip(self.bands, self.indices, strict=True))[window[2]]:

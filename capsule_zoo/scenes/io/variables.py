@@ -1,5 +1,6 @@
 """Finding the reader of a file by its content, and picking among the arrays that it lists."""
 
+import math
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from capsule_zoo.scenes.io.reader import Reader, Variable
 FEW_BANDS = 4
 
 _LABEL_SUFFIXES = (".csv", ".tsv", ".txt", ".geojson", ".json", ".shp", ".gpkg")
+_RESHAPE = "Reshape a flattened cube, unless it is MATLAB's, with nRow and nCol beside it."
 _ADVICE = {
     b"version https://git-lfs": "it is a Git LFS pointer. Run `git lfs pull` to get the data",
     b"<!doctype html|<html": "it is a web page, so its download failed. Download it again",
@@ -27,8 +29,7 @@ class NoCubeError(InputError):
     """The file holds no cube, though it may hold labels."""
 
 
-def find_reader(path: Path) -> tuple[str, Reader] | None:
-    """Return the name of the reader that recognises the file, and that reader."""
+def _find_reader(path: Path) -> tuple[str, Reader]:
     head, readers = file_head(path), {}
     for name in list_components("reader"):
         try:
@@ -41,16 +42,17 @@ def find_reader(path: Path) -> tuple[str, Reader] | None:
                 return name, reader
         except Exception as error:
             notice(f"The reader '{name}' failed and is skipped: {error}")
-    return None
+    raise NoCubeError(explain_unknown_format(path))
 
 
 def read_variables(path: Path) -> tuple[str, dict[str, Variable]]:
-    """Return the name of the file's reader, and the arrays that it finds."""
-    found = find_reader(path)
-    if found is None:
-        raise NoCubeError(explain_unknown_format(path))
+    """Return the name of the reader that recognises the file, and the arrays that it finds."""
+    name, reader = _find_reader(path)
     with reading(path):
-        return found[0], found[1].read(path)
+        variables = reader.read(path)
+    if any("\ufffd" in "".join(found.class_names.values()) for found in variables.values()):
+        raise InputError(f"{path}: its class names are not UTF-8. Save them as UTF-8.")
+    return name, variables
 
 
 def explain_unknown_format(path: Path) -> str:
@@ -92,14 +94,17 @@ def choose_cube(path: Path, variables: dict[str, Variable], key: str | None) -> 
     if not depths:
         raise NoCubeError(
             f"{path}: found no 3-D array of real numbers (its arrays: {list_variables(variables)})"
-            ". If it is a label map, pass it to --labels. A flattened cube (bands x pixels) needs "
-            "the scalars nRow and nCol beside it."
+            f". If it is a label map, pass it to --labels. {_RESHAPE}"
         )
     if key is not None:
         return match_key(path, depths, key, "--cube-key")
     deep = [name for name in depths if depths[name] > 1] or list(depths)
     chosen, *rivals = [name for name in deep if depths[name] > FEW_BANDS] or deep
     listed = list_variables({name: variables[name] for name in deep})
+    pixels = math.prod(variables[chosen].data.shape) // max(1, depths[chosen])
+    tables = [v.data.shape for v in variables.values() if len(v.data.shape) == 2]
+    if depths[chosen] <= FEW_BANDS and any(pixels in s and min(s) > FEW_BANDS for s in tables):
+        raise InputError(f"{path}: '{chosen}' may be only a preview (--cube-key). {_RESHAPE}")
     if rivals:
         raise InputError(
             f"{path}: found {len(deep)} 3-D arrays, so the cube is ambiguous: {listed}. "

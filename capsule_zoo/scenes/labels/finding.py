@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import permutations
 from pathlib import Path
@@ -13,7 +14,7 @@ from capsule_zoo.scenes.io.axes import USUAL, Order, parse_axes
 from capsule_zoo.scenes.io.limits import file_head, list_first, reading, shape_text
 from capsule_zoo.scenes.io.read_options import ReadOptions
 from capsule_zoo.scenes.io.reader import Variable
-from capsule_zoo.scenes.io.variables import find_reader, list_variables, match_key
+from capsule_zoo.scenes.io.variables import NoCubeError, list_variables, match_key, read_variables
 from capsule_zoo.scenes.labels.classes import Ids, LabelMap
 from capsule_zoo.scenes.labels.grids import fit_raster
 from capsule_zoo.scenes.labels.points import read_points
@@ -121,15 +122,14 @@ class LabelSource:
 
 def open_labels(path: Path) -> LabelSource:
     """Open a label file. Its arrays are listed at once, as their shapes tell of the cube's axes."""
-    if path.is_dir():
-        return LabelSource(path, None)
     if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
         raise InputError(f"{path}: it is a spreadsheet. Save the sheet of labels as CSV.")
-    with reading(path):
+    if not path.is_dir():
         if re.match(rb"(?s)\x89PNG|GIF8|BM.{4}\0{4}", file_head(path)):
             return LabelSource(path, {"picture": read_picture(path)})
-        found = find_reader(path)
-        return LabelSource(path, found[1].read(path) if found else None)
+        with suppress(NoCubeError):
+            return LabelSource(path, read_variables(path)[1])
+    return LabelSource(path, None)
 
 
 def find_labels(own: LabelSource, cube: Variable, key: str | None) -> LabelSource | None:

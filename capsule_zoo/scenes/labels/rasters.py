@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from capsule_zoo._base.errors import InputError
 from capsule_zoo.scenes.io.arrays import rearrange
 from capsule_zoo.scenes.io.axes import USUAL, has_columns_first, parse_axes
-from capsule_zoo.scenes.io.limits import MAX_CLASSES, require_plausible, require_room, shape_text
+from capsule_zoo.scenes.io.limits import MAX_CLASSES, reading, require_room, shape_text
 from capsule_zoo.scenes.io.reader import Variable
 from capsule_zoo.scenes.labels.classes import LabelMap, check_ids, is_background, number_names
 from capsule_zoo.scenes.scene import Array, equals_stored
@@ -81,7 +81,8 @@ def read_raster(
     if zeros and (is_outnumbered if zero_name is None else not is_background(zero_name)):
         raise InputError(
             f"{path}: 0 seems to be a class ({zero_name or 'another value is the background'}), "
-            "but it means unlabelled. Number the classes from 1, or use one value for no label."
+            "but it means unlabelled. Number the classes from 1, or make 0 the only background "
+            "and call it Unclassified."
         )
     return LabelMap(ids, names)
 
@@ -111,9 +112,8 @@ def read_picture(path: Path) -> Variable:
 
     # From a file, Pillow would allocate whatever length a damaged chunk claims.
     require_room(path, path.stat().st_size)
-    content = io.BytesIO(path.read_bytes())
-    with warnings.catch_warnings(action="ignore"), Image.open(content) as image:
-        require_plausible(path, image.width * image.height)
+    with reading(path), warnings.catch_warnings(action="ignore"):
+        image = Image.open(io.BytesIO(path.read_bytes()))
         require_room(path, image.width * image.height * 16)
         values = np.asarray(image)
     if values.shape[2:] == (2,):

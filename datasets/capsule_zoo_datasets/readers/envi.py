@@ -128,12 +128,10 @@ def _open_values(header: Header, binary: Path, interleave: str) -> Array:
 def _read_class_names(header: Header, data: Array) -> dict[int, str]:
     names = header.items("class names")
     count = len(names)
-    if "\ufffd" in "".join(names):
-        raise InputError(f"{header.path}: its class names are not UTF-8. Save it as UTF-8.")
     lacks_one = names and header.number("data ignore value") != count and (data[...] == count).any()
     if lacks_one or (names and header.integer("classes", count) != count):
         raise header.fault(
             f"its {count} class names do not match its classes. List one for each value from 0, "
             "the unclassified, with no comma inside a name"
         )
-    return {value: name for value, name in enumerate(names) if value and name}
+    return {value: name for value, name in enumerate(names) if name}

@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capsule_zoo._base.errors import InputError, notice
+from capsule_zoo._base.numbers import parse_number
 from capsule_zoo.scenes import FileArray, Reader, Variable
 from capsule_zoo.scenes.bands import parse_wavelengths
-from capsule_zoo.scenes.io.limits import require_room
+from capsule_zoo.scenes.io.limits import require_plausible, require_room
 from capsule_zoo.scenes.io.stacks import stack_bands
 from capsule_zoo_datasets.readers.shared import gdal_files
 from capsule_zoo_datasets.readers.shared.envi_header import Header, find_header_beside
@@ -53,18 +54,17 @@ class GDALArray(FileArray):
 
     def __init__(self, path: Path, image: Any, bands: Sequence[int]) -> None:
         super().__init__(path, (len(bands), *image.shape), image.dtypes[bands[0] - 1])
-        self.name, self.bands, self.driver = image.name, list(bands), image.driver
+        self.name, self.bands = image.name, list(bands)
         height, width = image.block_shapes[0]
         depth = image.count if image.profile.get("interleave") == "pixel" else 1
         require_room(path, height * width * depth * self.dtype.itemsize)
+        # Other formats may keep their values in other files, and a label map may be nearly empty.
+        if image.driver == "GTiff" and len(bands) > 1:
+            require_plausible(path, self.nbytes)
         self.has_mask = {flag.name for flag in image.mask_flag_enums[0]} == {"per_dataset"}
         self.nodata = image.nodatavals[bands[0] - 1]
         if self.has_mask and self.nodata is None:
             self.nodata = np.nan if self.dtype.kind == "f" else 0.0
-
-    def require_plausible(self) -> None:
-        if self.driver == "GTiff":  # Other formats may keep their values in other files.
-            super().require_plausible()
 
     def read(self, window: tuple[slice, ...]) -> NDArray[Any]:
         bands, rows, cols = window
@@ -93,7 +93,7 @@ def _describe(path: Path, image: Any) -> Variable:
         cube = stack_bands(path, [Variable(array, nodata=array.nodata) for array in arrays])
     tags = [_lower(image.tags(band) | image.tags(band, ns="IMAGERY")) for band in image.indexes]
     wavelengths = _find_wavelengths(image, tags)
-    good = np.array([band.get("bbl", "1").strip() not in ("0", "0.0") for band in tags])
+    good = np.array([parse_number(band.get("bbl", "1")) != 0 for band in tags])
     if header_path := find_header_beside(path):
         header = Header(header_path)
         if header.word("bands") == str(image.count):
@@ -157,8 +157,6 @@ def _find_class_names(path: Path, image: Any) -> dict[int, str]:
     for key, name in _lower(image.tags() | image.tags(1)).items():
         if match := re.fullmatch(r"class_(\d{1,9})", key):
             names[int(match[1])] = name
-    if "\ufffd" in "".join(names.values()):
-        raise InputError(f"{described}: its class names are not UTF-8. Save it as UTF-8.")
     return {value: name for value, name in names.items() if name}
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from capsule_zoo._base.errors import notice
 from capsule_zoo.scenes import FileArray, Reader, Variable
-from capsule_zoo.scenes.io.limits import require_room
+from capsule_zoo.scenes.io.limits import require_plausible, require_room
 from capsule_zoo_datasets.readers.hdf5_sensors import SENSORS
 from capsule_zoo_datasets.readers.shared.entries import MAX_METADATA_VALUES, Entry
 from capsule_zoo_datasets.readers.shared.named_arrays import list_rasters
@@ -50,6 +50,7 @@ class HDF5Array(FileArray):
         self.chunk_bytes = math.prod(dataset.chunks or ()) * self.dtype.itemsize
 
     def read(self, window: tuple[slice, ...]) -> NDArray[Any]:
+        require_plausible(self.path, self.nbytes)
         require_room(self.path, self.chunk_bytes)
         with open_file(self.path) as file:
             return np.asarray(file[self.name][window])

@@ -14,13 +14,14 @@ from capsule_zoo.scenes import Reader, Variable
 from capsule_zoo.scenes.io.arrays import rearrange
 from capsule_zoo.scenes.io.limits import require_room
 from capsule_zoo_datasets.readers.hdf5 import HDF5Array, is_elsewhere, list_nodes, open_file
-from capsule_zoo_datasets.readers.shared.entries import MAX_METADATA_VALUES, Entries, Entry
+from capsule_zoo_datasets.readers.shared.entries import Entries, Entry, nearest, simplify
 from capsule_zoo_datasets.readers.shared.named_arrays import list_rasters
 
 _VALUE_TYPES, _MATRIX, _COMPRESSED = {1, 2, 3, 4, 5, 6, 7, 9, 12, 13, 16, 17, 18}, 14, 15
 _CHAR, _SPARSE, _LAST_NUMERIC, _COMPLEX = 4, 5, 15, 0x800
 # Longer cell and struct arrays hold records, not cubes or class names.
-_MAX_ITEMS = 1_001
+_MAX_ITEMS, _MAX_LETTERS = 1_001, 1 << 20
+_NUMBER_CLASSES = ("double", "single", "logical", "int", "uint")
 
 
 class MatlabReader(Reader):
@@ -39,7 +40,28 @@ class MatlabReader(Reader):
         entries: Entries = {}
         for name, value in (_load_v73 if h5py.is_hdf5(path) else _load_v5)(path).items():
             entries |= {} if name.startswith("__") else _list_value(name, value)
-        return list_rasters(path, entries, column_major=True)
+        return list_rasters(path, _unflatten(entries))
+
+
+def _unflatten(entries: Entries) -> Entries:
+    """Give a cube of bands x pixels, and any label vector, the grid that nRow and nCol state."""
+    sizes = {name: entry.lengths for name, entry in entries.items()}
+    table = next((name for name in sizes if len(sizes[name]) == 2), "")
+    rows, cols = (int(nearest(entries, table, key).number() or 0) for key in ("nrow", "ncol"))
+    pixels = rows * cols
+    largest = max((math.prod(size) for size in sizes.values() if len(size) > 2), default=0)
+    flat = [n for n, s in sizes.items() if len(s) == 2 and pixels in s and math.prod(s) > largest]
+    if not flat or min(rows, cols) < 2:
+        return entries
+    # Abundances are materials x pixels too, so a cube goes by its name if it can.
+    cubes = [name for name in flat if simplify(name) in ("y", "v", "x", "cube", "data", "hsi")]
+    restored = {name: entry for name, entry in entries.items() if name not in flat}
+    for name in (cubes or flat) + [name for name in sizes if sizes[name] == (pixels,)]:
+        values = entries[name].data[...].reshape(sizes[name])
+        spectra = values.T if values.shape[-1] == pixels else values
+        image = spectra.reshape(rows, cols, *spectra.shape[1:], order="F")
+        restored[name] = Entry(image, dimensions=("rows", "cols", "bands")[: image.ndim])
+    return restored
 
 
 def _list_value(name: str, value: Any) -> Entries:
@@ -120,11 +142,9 @@ def _load_node(path: Path, node: Any) -> Any:
         return np.fromiter(cells, object)
     # The class is needed as well as the type, since text is stored as 16-bit numbers.
     kind = Entry(np.ravel(node.attrs.get("MATLAB_class", "double"))).text()
-    if kind == "char" and node.ndim == 2 and node.size <= MAX_METADATA_VALUES:
+    if kind == "char" and node.ndim == 2 and node.size <= _MAX_LETTERS:
         lines = node[()].T.astype("<u2")
         return np.array([line.tobytes().decode("utf-16-le", "replace") for line in lines])
-    if node.dtype.kind in "biuf" and kind.startswith(
-        ("double", "single", "logical", "int", "uint")
-    ):
+    if node.dtype.kind in "biuf" and kind.startswith(_NUMBER_CLASSES):
         return rearrange(HDF5Array(path, node), range(node.ndim)[::-1])
     return None

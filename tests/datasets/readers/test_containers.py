@@ -70,12 +70,17 @@ def test_a_flattened_cube_beside_a_preview_and_a_label_map(tmp_path, read, write
     assert_array_equal(scene.labels, labels)
 
 
-@pytest.mark.parametrize("order", "CF")
-def test_outside_matlab_the_smoother_order_of_pixels_is_taken(tmp_path, read, order, caplog):
-    cube, labels = crop(rows=40, cols=57)
-    scene = read(formats.write_npz(tmp_path / "a.npz", formats.flattened(cube, labels, order)))
-    assert_array_equal(scene.read(), cube)
-    assert ("row by row" if order == "C" else "column by column") in caplog.text
+@pytest.mark.parametrize("has_preview", [False, True])
+def test_a_flattened_cube_whose_order_of_pixels_is_unknown_is_refused(tmp_path, read, has_preview):
+    cube, labels = crop(rows=17, cols=19)
+    arrays = formats.flattened(cube, labels) | ({"rgb": cube[..., :3]} if has_preview else {})
+    other_names = {name.replace("nRow", "H").replace("nCol", "W"): a for name, a in arrays.items()}
+    paths = formats.write_npz(tmp_path / "a.npz", arrays), write_v5(tmp_path / "a.mat", other_names)
+    for path in paths:
+        with pytest.raises(InputError, match="Reshape a flattened cube"):
+            read(path)
+        if has_preview:
+            assert_array_equal(read(path, cube_key="rgb").read(), cube[..., :3])
 
 
 def test_two_cubes_are_listed_with_the_flag(tmp_path, read, cube):
@@ -213,6 +218,7 @@ def test_emit_is_not_put_on_the_grid_of_its_lookup_table(tmp_path, read, cube):
     [
         {"descriptions": [f"Band {n} ({n}50.5 nm)" for n in range(3, 10)]},
         {"descriptions": [f"{n}50,5 nm" for n in range(3, 10)]},
+        {"descriptions": [f"{n}50.5 nm" if n < 7 else f"0.{n}505 um" for n in range(3, 10)]},
         {"tags": [{"wavelength": f"0.{n}505"} for n in range(3, 10)]},
     ],
 )
@@ -299,6 +305,17 @@ def test_pages_are_bands_unless_an_array_was_saved_as_them(tmp_path, read, cube)
         scene = read(formats.write_pages(tmp_path / "a.tif", array, description), axes=axes)
         assert_array_equal(scene.read(), cube)
         assert scene.transform is None
+
+
+@pytest.mark.parametrize("types", [("u1", "u2", "f4"), ("f4", "u1", "i4"), ("u1", "u2", "u1")])
+def test_pages_of_mixed_types_keep_their_values(tmp_path, read, cube, types, caplog):
+    extremes = {"u1": 201, "u2": 60_001, "i4": 2**24 + 1, "f4": -0.25}
+    pages = [(cube[..., band] % 200 + 1).astype(kind) for band, kind in enumerate(types)]
+    for page, kind in zip(pages, types, strict=True):
+        page[3, 4] = extremes[kind]
+    path = formats.write_pages(tmp_path / "a.tif", [*pages, pages[0][:4, :5]])
+    assert_array_equal(read(path).read(), np.dstack(pages))
+    assert "1 pages of another size" in caplog.text
 
 
 def test_a_stack_that_lists_only_its_first_page_is_refused(tmp_path, read, cube):

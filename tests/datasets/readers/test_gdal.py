@@ -99,7 +99,7 @@ def test_side_files_and_tags_describe_a_geotiff(tmp_path, read, cube, labels):
     keys = {"wavelength": braces(range(500, 507)), "bbl": braces([1, 0, 1, 1, 1, 1, 1])}
     write_envi(tmp_path / "a.tif", cube, keys=keys | {"file type": "TIFF"})
     (tmp_path / "a.tif").unlink()
-    path = write_tiff(tmp_path / "b.tif", cube, tags=[{"bbl": int(n != 5)} for n in range(7)])
+    path = write_tiff(tmp_path / "b.tif", cube, tags=[{"bbl": f"{n != 5:e}"} for n in range(7)])
     classes = write_tiff(tmp_path / "c.tif", labels % 3)
     names = "<Category/><Category>maïs</Category><Category>oats &amp; rye</Category>"
     (tmp_path / "c.tif.aux.xml").write_text(

@@ -9,6 +9,7 @@ from capsule_zoo._base.errors import InputError
 from capsule_zoo.scenes import open_scene
 from support.formats import (
     UTM,
+    braces,
     indian_pines,
     write_envi,
     write_hdf5,
@@ -156,12 +157,27 @@ def test_a_class_of_zero_is_not_dropped(tmp_path, with_labels):
     assert_array_equal(outlined.labels, np.resize([0, 0, 0, 1, 2], (11, 14)))
 
 
+def _write_categories(folder, ids, names):
+    path = write_tiff(folder / "a.tif", ids)
+    listed = "".join(f"<Category>{name}</Category>" for name in names)
+    band = f'<PAMRasterBand band="1"><CategoryNames>{listed}</CategoryNames></PAMRasterBand>'
+    (folder / "a.tif.aux.xml").write_text(f"<PAMDataset>{band}</PAMDataset>")
+    return path
+
+
+def _write_classification(folder, ids, names):
+    return write_envi(folder / "a.img", ids, keys={"class names": braces(names)})
+
+
+def _write_flags(folder, ids, names):
+    flags = {"flag_values": [0, 1, 2], "flag_meanings": " ".join(names)}
+    return write_hdf5(folder / "a.nc", {"cover": ids}, {"cover": flags})
+
+
+@pytest.mark.parametrize("write", [_write_categories, _write_classification, _write_flags])
 @pytest.mark.parametrize("first", ["Unclassified", "Water"])
-def test_category_names_name_the_classes(tmp_path, with_labels, first):
-    path = write_tiff(tmp_path / "a.tif", np.resize(np.array([0, 1, 2], "u1"), (11, 14)))
-    names = "".join(f"<Category>{name}</Category>" for name in (first, "Reed", "Bog"))
-    band = f'<PAMRasterBand band="1"><CategoryNames>{names}</CategoryNames></PAMRasterBand>'
-    (tmp_path / "a.tif.aux.xml").write_text(f"<PAMDataset>{band}</PAMDataset>")
+def test_category_names_name_the_classes(tmp_path, with_labels, first, write):
+    path = write(tmp_path, np.resize(np.array([0, 1, 2], "u1"), (11, 14)), (first, "Reed", "Bog"))
     if first == "Water":
         with pytest.raises(InputError, match="0 seems to be a class .Water"):
             with_labels(path)

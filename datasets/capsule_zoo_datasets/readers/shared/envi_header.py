@@ -149,6 +149,5 @@ def parse_map_info(path: Path, text: str) -> tuple[tuple[float, ...], str | None
         south = 32700 + int(zone) if degrees == 4326 else 0
         code = south if listed[7].startswith("s") else utm + int(zone)
     is_known = code and named.get("units", "meters") in ("meters", "degrees")
-    return (x, dx * cos, dx * sin, y, dy * sin, -dy * cos), crs_from_epsg(
-        code
-    ) if is_known else None
+    transform = (x, dx * cos, dx * sin, y, dy * sin, -dy * cos)
+    return transform, crs_from_epsg(code) if is_known else None

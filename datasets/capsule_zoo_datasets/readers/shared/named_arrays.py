@@ -16,19 +16,14 @@ from capsule_zoo.scenes.io.arrays import rearrange
 from capsule_zoo.scenes.io.axes import has_columns_first
 from capsule_zoo.scenes.io.stacks import stack_bands
 from capsule_zoo_datasets.readers.shared.entries import Entries, Entry, nearby, nearest, simplify
-from capsule_zoo_datasets.readers.shared.flattened import unflatten
 
 _MAX_RASTERS = 1_000
 _WAVELENGTHS = "(band|cent(er|re|ral))?wavelengths?|wv?ls?|wv|waves?|lambdas?|bandcent(er|re)s"
 _FILLS = ("nodata(value)?", "fillvalue", "dataignorevalue", "missingvalue|nodatavals")
 
 
-def list_rasters(path: Path, entries: Entries, column_major: bool = False) -> dict[str, Variable]:
-    """Return the 2-D and 3-D arrays of real numbers, each with what the file says about it.
-
-    ``column_major`` is the format's usual order for pixels that are flattened into one axis.
-    """
-    entries = unflatten(path, entries, column_major)
+def list_rasters(path: Path, entries: Entries) -> dict[str, Variable]:
+    """Return the 2-D and 3-D arrays of real numbers, each with what the file says about it."""
     rasters = {
         name: entry
         for name, entry in entries.items()
@@ -110,8 +105,6 @@ def _find_class_names(path: Path, entries: Entries, name: str) -> dict[int, str]
     if not names:
         names = nearest(entries, name, "(class|label|target)names").texts()
         ids = nearest(entries, name, "classids").numbers()
-    if "\ufffd" in "".join(names):
-        raise InputError(f"{path}: its class names are not UTF-8. Save them as UTF-8.")
     if names and not ids.size:
         has_zero = re.fullmatch("background|undefined|unlabell?ed|unclassified", names[0].lower())
         ids = np.arange(len(names), dtype=np.float64) + (has_zero is None)
@@ -119,7 +112,7 @@ def _find_class_names(path: Path, entries: Entries, name: str) -> dict[int, str]
         if names and len(entries[name].lengths) == 3:
             notice(f"{path}: it has {len(names)} class names for {len(ids)} ids: ignored.")
         return {}
-    return {int(i): title for i, title in zip(ids, names, strict=True) if i > 0 and title}
+    return {int(i): title for i, title in zip(ids, names, strict=True) if title}
 
 
 def _find_grid(entries: Entries, name: str, dimensions: list[str]) -> dict[str, Any]:
