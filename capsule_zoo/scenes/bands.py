@@ -47,7 +47,7 @@ def parse_wavelengths(texts: list[str], units: str | None) -> NDArray[np.float64
     matches = [match for text in texts if (match := _WITH_UNITS.search(text[:200]))]
     if matches and len(matches) == len(texts):
         centres = [to_nanometres(parse_number(match[1]) or np.nan, match[2]) for match in matches]
-        return None if any(centre is None for centre in centres) else np.ravel(centres)
+        return None if any(centre is None for centre in centres) else np.array(centres).ravel()
     values = np.array([parse_number(text) for text in texts], np.float64)
     return None if units is None else to_nanometres(values, units)
 

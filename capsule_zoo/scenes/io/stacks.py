@@ -74,6 +74,7 @@ def stack_bands(path: Path, bands: Sequence[Variable]) -> Variable:
         scale=np.hstack([band.scale for band in bands]),
         offset=np.hstack([band.offset for band in bands]),
         nodata=bands[0].nodata if stack.is_uniform else None,
+        fills=tuple({fill for band in bands for fill in band.fills}),
         crs=stack.finest.crs,
         transform=stack.finest.transform,
     )

@@ -46,7 +46,7 @@ def looks_like_classes(variable: Variable, unless_mask: bool = False) -> bool:
 
 
 def _is_nodata(values: NDArray[Any], variable: Variable) -> NDArray[np.bool_]:
-    missing = ~np.isfinite(values)
+    missing = ~np.isfinite(values) | np.isin(values, variable.fills)
     return missing if variable.nodata is None else missing | equals_stored(values, variable.nodata)
 
 

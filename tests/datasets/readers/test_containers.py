@@ -164,12 +164,13 @@ def test_shorts_that_are_marked_unsigned(tmp_path, read, cube):
 
 
 def test_a_variable_for_each_wavelength_makes_one_cube(tmp_path, read, cube):
-    centres = range(700, 1400, 100)
+    centres, cube[1, 2, 3] = range(700, 1400, 100), 7
     arrays = {f"Rw_{centre}": cube[..., band] for band, centre in enumerate(centres)}
-    marks = {f"Rw_{centre}": {"wavelength": centre} for centre in centres}
+    marks = {f"Rw_{centre}": {"wavelength": centre, "missing_value": [9, 7]} for centre in centres}
     scene = read(write_hdf5(tmp_path / "a.nc", arrays | {"lat": cube[..., 0] / 7}, marks))
     assert_array_equal(scene.read(), cube)
     assert_allclose(scene.wavelengths, centres)
+    assert np.argwhere(~scene.valid(scene.read())).tolist() == [[1, 2]]
 
 
 def test_of_two_lists_of_wavelengths_the_one_that_fits_is_taken(tmp_path, read, cube):

@@ -67,6 +67,9 @@ def test_fillers_mean_unlabelled(tmp_path, with_labels, labels, dtype, blank, ca
 def test_declared_no_data_means_unlabelled(tmp_path, with_labels, labels):
     path = write_tiff(tmp_path / "a.tif", np.where(labels, labels, 99), nodata=99)
     assert_array_equal(with_labels(path).labels, labels)
+    marks = {"gt": {"_FillValue": 0, "missing_value": 99}}
+    path = write_hdf5(tmp_path / "a.nc", {"gt": np.where(labels, labels, 99)}, marks)
+    assert_array_equal(with_labels(path).labels, labels)
 
 
 @pytest.mark.parametrize(
