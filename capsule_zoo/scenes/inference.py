@@ -95,7 +95,7 @@ def _project(
     """
     height, width, bands = stored.shape
     device, (low, high) = preprocessor.mean.device, preprocessor.nodata.tolist()
-    reduced = preprocessor.mean.new_empty(height * width, preprocessor.features)
+    reduced = preprocessor.mean.new_empty(height * width, preprocessor.projection.shape[1])
     has_data = torch.ones(height * width, 1, dtype=torch.bool, device=device)
     # What a bad band holds must not put every pixel in doubt.
     unused, first_used = (~preprocessor.used).nonzero()[:, 0], preprocessor.used.nonzero()[0]

@@ -12,15 +12,17 @@ from torch import Tensor, nn
 
 from capsule_zoo._base.errors import InputError, choices
 from capsule_zoo.scenes.features import spectra
-from capsule_zoo.scenes.features.smoothing import crop, smooth
+from capsule_zoo.scenes.features.smoothing import blur, crop, smooth
 from capsule_zoo.scenes.scene import Scene
 
-REDUCTIONS = ("pca", "mnf", "none")
+REDUCTIONS = ("pca", "mnf", "mnf+pca", "none")
 EDGE_COMPONENTS = 10
 # Detail is noisier than the fully smoothed components, and would drown them at full size.
 DETAIL_SCALE = 0.5
 # A small sample understates how far ordinary pixels reach, in standard deviations.
 LEAST_LONGEST = 4.0
+# Added before the logarithm. Ordinary ground has a roughness near 1.
+LEAST_ROUGHNESS = 0.02
 FLOAT32_EXTREME = float(np.finfo(np.float32).max) * (1 - 1e-3)
 
 
@@ -31,14 +33,18 @@ class PreprocessSettings:
     Args:
         window: The side of the square of features that the network reads. Odd.
         reduction: ``pca`` for whitened principal components, ``mnf`` for whitened components
-            ordered by signal to noise, or ``none`` for the standardised bands.
+            ordered by signal to noise, ``mnf+pca`` for two thirds of those and then the principal
+            components of what they leave, or ``none`` for the standardised bands.
         components: How many components to keep, at most.
         smoothing: The dilation of each edge-aware smoothing pass; empty for none. Their sum is
             how far the smoothing reaches, in pixels.
         edge_scale: The spectral distance at which a neighbour's weight in the smoothing falls
             to 1/e, in units of the median distance between adjacent pixels.
-        detail: How many leading components to keep a second time, as the first of several passes
-            leaves them. They show what is too thin to survive the later passes.
+        scales: The numbers of passes after which a copy of the components is kept, where 0 is
+            the pixel's own spectrum. The result of the last pass is always kept.
+        texture: For how many leading components each scale also holds the local roughness.
+        detail: How many leading components to keep once more, at half size, as the first of
+            several passes leaves them.
         inductive: Fit on the training pixels alone, not on a sample of the whole scene.
     """
 
@@ -47,11 +53,14 @@ class PreprocessSettings:
     components: int = 30
     smoothing: tuple[int, ...] = ()
     edge_scale: float = 1.0
+    scales: tuple[int, ...] = ()
+    texture: int = 0
     detail: int = 0
     inductive: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "smoothing", tuple(self.smoothing))
+        object.__setattr__(self, "scales", tuple(self.scales))
         if self.window < 1 or self.window % 2 == 0:
             raise InputError(
                 f"preprocess.window must be odd and positive, so that a patch has a centre; "
@@ -64,8 +73,9 @@ class PreprocessSettings:
             )
         if self.components < 1:
             raise InputError(f"preprocess.components must be at least 1, got {self.components}.")
-        if self.detail < 0:
-            raise InputError(f"preprocess.detail must be at least 0, got {self.detail}.")
+        for name in ("scales", "texture", "detail"):
+            if np.any(np.less(value := getattr(self, name), 0)):
+                raise InputError(f"preprocess.{name} must be at least 0, got {value}.")
         if any(step < 1 for step in self.smoothing):
             raise InputError(
                 f"preprocess.smoothing lists dilations of at least 1, got {list(self.smoothing)}. "
@@ -74,13 +84,31 @@ class PreprocessSettings:
         if not 0 < self.edge_scale < math.inf:
             raise InputError(f"preprocess.edge_scale must be positive, got {self.edge_scale}.")
 
+    @property
+    def kept_passes(self) -> list[int]:
+        """After how many passes each scale is taken, the finest first."""
+        last = len(self.smoothing)
+        return sorted({last, *(passes for passes in self.scales if passes < last)})
+
+    @property
+    def margin(self) -> int:
+        """How many pixels away a pixel's features look."""
+        return sum(self.smoothing) + bool(self.texture)
+
+    @property
+    def span(self) -> int:
+        """The side of the square of pixels that decides one pixel's class."""
+        return self.window + 2 * self.margin
+
 
 class Preprocessor(nn.Module):
     """Reduce and smooth stored values. The shapes of its state depend on the arguments alone.
 
     Attributes:
-        features: The number of channels that it returns: the components, then any detail.
-        components: How many of them go through every smoothing pass.
+        features: The number of channels that it returns: for each scale, the widest first, the
+            components and their texture; then any detail.
+        components: How many components a scale has.
+        texture: For how many of them it has the roughness.
         margin: The pixels that it drops from each side of its input.
     """
 
@@ -90,6 +118,8 @@ class Preprocessor(nn.Module):
     edge_gain: Tensor
     longest: Tensor
     nodata: Tensor
+    noise: Tensor
+    loadings: Tensor
 
     def __init__(self, bands: int, settings: PreprocessSettings) -> None:
         super().__init__()
@@ -97,17 +127,22 @@ class Preprocessor(nn.Module):
         self.settings = settings
         self.components = bands if settings.reduction == "none" else min(bands, settings.components)
         detail = min(self.components, settings.detail) if len(settings.smoothing) > 1 else 0
-        self.features = self.components + detail
-        self.margin = sum(settings.smoothing)
         guides = bands if settings.reduction == "none" else min(self.components, EDGE_COMPONENTS)
+        self.texture = min(guides, settings.texture)
+        self.features = len(settings.kept_passes) * (self.components + self.texture) + detail
+        self.margin = settings.margin
         self.register_buffer("used", torch.ones(bands, dtype=torch.bool))
         self.register_buffer("mean", torch.zeros(bands))
-        self.register_buffer("projection", torch.eye(bands, self.features))
+        self.register_buffer("projection", torch.eye(bands, self.components + detail))
         self.register_buffer("edge_gain", torch.ones(guides))
         # The length to which a pixel's components are cut back.
         self.register_buffer("longest", torch.tensor(math.inf))
         # The closed range of values that mean no data; empty until fitted.
         self.register_buffer("nodata", torch.tensor([1.0, -1.0]))
+        # For the teacher: how much neighbours differ in each component, and the standardised
+        # spectrum that one unit of it stands for.
+        self.register_buffer("noise", torch.ones(self.components), persistent=False)
+        self.register_buffer("loadings", torch.eye(self.components, bands), persistent=False)
 
     def fit(self, scene: Scene, train_mask: NDArray[np.bool_], seed: int = 0) -> "Preprocessor":
         """Fit to a sample of ``scene``. Bad and constant bands, gaps and wild pixels stay out."""
@@ -126,14 +161,17 @@ class Preprocessor(nn.Module):
         standard /= spread
         if settings.reduction == "none":
             axes = np.eye(self.bands)[used]
-        elif settings.reduction == "mnf":
-            axes = spectra.smoothest_axes(standard, sample, self.components)
-        else:
+        elif settings.reduction == "pca":
             axes = spectra.principal_axes(standard)
+        else:
+            axes = spectra.smoothest_axes(standard, sample, self.components)
+        if settings.reduction == "mnf+pca" and axes.shape[1] > self.components:
+            axes = spectra.widest_after(standard, axes, math.ceil(self.components * 2 / 3))
         axes = axes[:, : self.components]
         axes = np.pad(axes, ((0, 0), (0, self.components - axes.shape[1])))
-        axes = np.hstack([axes, DETAIL_SCALE * axes[:, : self.features - self.components]])
-        components = standard @ axes[:, : self.components]
+        components = standard @ axes
+        detail = self.projection.shape[1] - self.components
+        axes = np.hstack([axes, DETAIL_SCALE * axes[:, :detail]])
         gain = spectra.edge_gain(components[:, : len(self.edge_gain)], sample)
         longest = np.linalg.norm(components, axis=1).max()
 
@@ -143,6 +181,9 @@ class Preprocessor(nn.Module):
         self.edge_gain.copy_(torch.from_numpy(gain / settings.edge_scale))
         self.longest.fill_(max(longest, LEAST_LONGEST * math.sqrt(self.components)))
         self.nodata.copy_(torch.tensor(_nodata_range(scene.nodata)))
+        self.noise.copy_(torch.from_numpy(spectra.noise(components, sample)))
+        loadings = np.linalg.pinv(components.T @ components) @ (components.T @ standard)
+        self.loadings.zero_()[:, self.used] = self.mean.new_tensor(loadings)
         return self
 
     def present(self, stored: Tensor) -> Tensor:
@@ -166,7 +207,7 @@ class Preprocessor(nn.Module):
             return self.smoothed(*self.project(stored.permute(0, 2, 3, 1).to(self.mean.dtype)))
 
     def reduce(self, spectra: Tensor) -> Tensor:
-        """Map (..., bands) without gaps to (..., features), before smoothing."""
+        """Map (..., bands) without gaps to (..., components and detail), before smoothing."""
         return (spectra - self.mean) @ self.projection
 
     def spectra(self, features: Tensor) -> Tensor:
@@ -186,17 +227,24 @@ class Preprocessor(nn.Module):
         # A wild pixel keeps its direction, but weighs no more than the oddest one of the fit.
         length = torch.linalg.vector_norm(features[..., : self.components], dim=-1, keepdim=True)
         features = features / (length / self.longest).clamp(min=1)
-        detail = None
-        for step in self.settings.smoothing:
-            features = smooth(features, present, self.edge_gain, step)
-            present = crop(present, step)
-            if detail is not None:
-                detail = crop(detail, step)
-            elif self.features > self.components:
+        settings, rough = self.settings, None
+        if self.texture:
+            guide = features[..., : self.texture] * self.edge_gain[: self.texture]
+            rough = len(self.edge_gain) * (crop(guide, 1) - blur(guide, present, 1)).square()
+            features, present = crop(features, 1), crop(present, 1)
+        kept: list[Tensor] = []
+        for passes, step in enumerate((0, *settings.smoothing)):
+            if step:
+                features = smooth(features, present, self.edge_gain, step)
+                rough = None if rough is None else blur(rough, present, step)
+                present, kept = crop(present, step), [crop(each, step) for each in kept]
+            if passes == 1:
                 features, detail = features.tensor_split([self.components], dim=-1)
-        if detail is not None:
-            features = torch.cat([features, detail], dim=-1)
-        return (features * present).permute(0, 3, 1, 2)
+                kept += [detail] if detail.shape[-1] else []
+            if passes in settings.kept_passes:
+                texture = [] if rough is None else [(rough + LEAST_ROUGHNESS).log() / 2]
+                kept = [features[..., : self.components], *texture, *kept]
+        return (torch.cat(kept, dim=-1) * present).permute(0, 3, 1, 2)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         state.setdefault(f"{prefix}longest", torch.tensor(math.inf))  # Format 1 has none.

@@ -35,3 +35,11 @@ def smooth(features: Tensor, present: Tensor, edge_gain: Tensor, step: int) -> T
         total = torch.addcmul(total, weight, crop(features, *shift))
         weights = weights + weight
     return total / weights
+
+
+def blur(features: Tensor, present: Tensor, step: int) -> Tensor:
+    """Like ``smooth``, but every pixel that has data weighs the same."""
+    total = torch.cat([features * present, present], dim=-1)
+    total = total[:, : -2 * step] + total[:, step:-step] + total[:, 2 * step :]
+    total = total[:, :, : -2 * step] + total[:, :, step:-step] + total[:, :, 2 * step :]
+    return total[..., :-1] / total[..., -1:].clamp(min=1)

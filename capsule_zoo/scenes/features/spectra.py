@@ -128,11 +128,23 @@ def smoothest_axes(standard: Matrix, sample: Sample, wanted: int) -> Matrix:
     return np.asarray(axes @ np.linalg.eigh(steps.T @ steps)[1])
 
 
+def widest_after(standard: Matrix, axes: Matrix, kept: int) -> Matrix:
+    """Keep the first whitening axes, and turn the others so that the widest come first."""
+    rest = axes[:, kept:]
+    loadings = rest.T @ (standard.T @ standard)
+    return np.hstack([axes[:, :kept], rest @ np.linalg.svd(loadings, full_matrices=False)[0]])
+
+
+def noise(components: Matrix, sample: Sample) -> Matrix:
+    """Return the root mean square step between neighbours in each component."""
+    if not len(sample.pairs):
+        return np.ones(components.shape[1])
+    # The floor serves synthetic scenes without noise, where most neighbours are equal.
+    return np.asarray(np.maximum(np.sqrt(np.mean(sample.differences(components) ** 2, 0)), 1e-2))
+
+
 def edge_gain(components: Matrix, sample: Sample) -> Matrix:
     """Return factors that put all components' noise on one scale, and the median step at 1."""
-    steps = sample.differences(components)
-    if not len(steps):
-        return np.ones(components.shape[1])
-    # The floors serve synthetic scenes without noise, where most neighbours are equal.
-    gain = 1 / np.maximum(np.sqrt(np.mean(steps**2, axis=0)), 1e-2)
-    return np.asarray(gain / max(float(np.median(np.linalg.norm(steps * gain, axis=1))), 1e-1))
+    gain = 1 / noise(components, sample)
+    steps = np.linalg.norm(sample.differences(components) * gain, axis=1)
+    return np.asarray(gain / max(float(np.median(steps)), 1e-1)) if len(steps) else gain

@@ -33,6 +33,8 @@ class Conv3dFrontend(Frontend):
         activation: The non-linearity.
         leak: The share of each 3D convolution's output that passes its activation unchanged.
             Few filters would otherwise lose the small differences between similar classes.
+        groups: The input is this many equal stacks of bands, such as one per spatial scale. They
+            share the 3D convolutions, and each gets ``channels`` filters of its own in the 2D one.
     """
 
     slidable = True
@@ -49,8 +51,11 @@ class Conv3dFrontend(Frontend):
         kernel_size: int = 3,
         activation: Activation = "relu",
         leak: float = 0.5,
+        groups: int = 1,
     ) -> None:
         super().__init__(input_shape)
+        if groups < 1 or input_shape[0] % groups:
+            raise ValueError(f"groups must divide the {input_shape[0]} channels, got {groups}.")
         if not filters or min(*filters, channels, kernel_size) < 1:
             raise ValueError(
                 "filters, channels and kernel_size must be positive, got "
@@ -65,17 +70,19 @@ class Conv3dFrontend(Frontend):
         if min(input_shape[1:]) < reach:
             raise TooSmallError(f"the front end's convolutions together span {reach}x{reach}")
 
+        self.groups = groups
         self.spectral = nn.Sequential()
-        before, depth = 1, input_shape[0]
+        before, depth = 1, input_shape[0] // groups
         for after, kernel, stride, side in zip(filters, kernels, strides, sides, strict=True):
             conv = FoldedConv3d(before, after, depth, kernel, stride, side)
             before, depth = after, conv.out_depth
             self.spectral.append(_block(conv, before * depth, _leaky(activation, leak)))
-        merge = MergingConv2d(before * depth, channels, kernel_size)
-        self.spatial = _block(merge, channels, ACTIVATIONS[activation]())
+        merge = MergingConv2d(before * depth, channels, kernel_size, groups)
+        self.spatial = _block(merge, groups * channels, ACTIVATIONS[activation]())
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.spatial(self.spectral(inputs))
+        found = self.spectral(rearrange(inputs, "b (g d) h w -> (b g) d h w", g=self.groups))
+        return self.spatial(rearrange(found, "(b g) d h w -> b (g d) h w", g=self.groups))
 
 
 class FoldedConv3d(nn.Conv3d):
@@ -126,12 +133,14 @@ class FoldedConv3d(nn.Conv3d):
 class MergingConv2d(nn.Conv2d):
     """An unpadded convolution that trains as a linear layer where it covers its whole input."""
 
-    def __init__(self, before: int, after: int, side: int) -> None:
-        super().__init__(before, after, side, bias=False)
+    def __init__(self, before: int, after: int, side: int, groups: int) -> None:
+        super().__init__(groups * before, groups * after, side, groups=groups, bias=False)
 
     def forward(self, input: Tensor) -> Tensor:
         if self.training and input.shape[2:] == self.kernel_size:
-            return F.linear(input.flatten(1), self.weight.flatten(1))[..., None, None]
+            windows = input.reshape(len(input), self.groups, -1).transpose(0, 1)
+            weights = self.weight.reshape(self.groups, -1, windows.shape[2])
+            return rearrange(windows @ weights.mT, "g b o -> b (g o) 1 1")
         return super().forward(input)
 
 

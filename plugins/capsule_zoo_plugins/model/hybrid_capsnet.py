@@ -53,13 +53,15 @@ class HybridCapsNet(CapsuleNetwork):
         class_dim: int = 16,
     ) -> None:
         frontend, features = parts.build_frontend(input_shape)
+        groups = getattr(frontend, "groups", 1)
         primary = PrimaryCapsules(
             features[0],
-            primary_types,
+            groups * primary_types,
             primary_dim,
             primary_kernel,
             primary_stride,
             squash=parts.primary_squash,
+            groups=groups,
         )
         routed = self.stack(parts, primary, features, layers, (num_classes, class_dim))
         super().__init__(input_shape, num_classes, parts, frontend, primary, routed)
