@@ -13,13 +13,13 @@ from capsule_zoo.estimator.pixels import as_pixels
 from capsule_zoo.registry import default_name
 from capsule_zoo.registry.components import resolve
 from capsule_zoo.registry.options import settings_from
-from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
+from capsule_zoo.scenes.features.preprocessing import PreprocessSettings
 
 
 def _default_reach() -> int:
     model = resolve("model", default_name("scene model")).cls
     settings = settings_from(PreprocessSettings, "preprocess", model.preprocessing)
-    return settings.window // 2 + Preprocessor(1, settings).margin
+    return settings.span // 2
 
 
 class SpatialBlockSplit(BaseCrossValidator):

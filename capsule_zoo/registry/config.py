@@ -25,6 +25,13 @@ Sections = dict[str, dict[str, Any]]
 # that chose them is swapped, so that `--config run/config.yaml --routing em` means what it says.
 _IMPLIED = "_implied"
 _CHOOSES = {"model": registry.SLOTS, "routing": ("squash", "loss")}
+# What a saved config says about its run, without setting anything.
+_RECORDS = ("providers", "versions", "command", "chosen")
+# Format 1 had none of these steps, so its runs must not pick them up from today's recipe.
+_FORMAT_1_SCENES: Sections = {
+    "preprocess": {"scales": [], "texture": 0},
+    "augment": {"unlabelled": 0.0},
+}
 _OF_THE_LABELS = ("labels_key", "labels_crs", "index_base")
 _OF_THE_FILES = ("labels", *_OF_THE_LABELS, "cube_key", "axes", "directory")
 # Keys that a person would write at the top of a file, because they are flags.
@@ -81,11 +88,14 @@ def read_config(path: StrPath) -> Sections:
 def saved_sections(document: Mapping[str, Any], origin: StrPath) -> Sections:
     """Return the sections of a config, each component tied to the distribution that it records."""
     document = {option_key(key): value for key, value in document.items()}
-    require_format(document.pop("format_version", FORMAT_VERSION), origin)
+    version = document.pop("format_version", FORMAT_VERSION)
+    require_format(version, origin)
     providers = document.get("providers") or {}
-    document = {k: v for k, v in document.items() if k not in ("providers", "versions", "command")}
+    document = {k: v for k, v in document.items() if k not in _RECORDS}
     try:
         sections = sections_from(document)
+        if str(version) == "1" and "preprocess" in sections:
+            sections = merge(_FORMAT_1_SCENES, sections)
         for kind, record in as_section("provider", providers).items():
             section, record = sections.get(kind, {}), as_section("provider", record)
             if "name" in section and _same_name(section["name"], record.get("name")):

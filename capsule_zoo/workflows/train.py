@@ -54,6 +54,7 @@ def plan_run(task: AnyTask, request: RunRequest, world: World, progress: Progres
     blueprint = request.choose_model(task.kind, world.device)
     task = task.divide(request, blueprint)
     recipe = task.choose_recipe(request, blueprint)
+    blueprint = task.adapt_model(request, blueprint, recipe)
     preprocessor = task.fit_features(recipe)
     reseed(world.device, recipe.train.seed, "weights")
     config = describe_run(request, task, blueprint, recipe)

@@ -104,6 +104,10 @@ class Task(ABC, Generic[RecipeT, ClassifierT]):
     def choose_recipe(self, request: RunRequest, blueprint: Blueprint) -> RecipeT:
         """Choose the settings that were left open. Test labels have no say in it."""
 
+    def adapt_model(self, request: RunRequest, blueprint: Blueprint, recipe: RecipeT) -> Blueprint:
+        """Set those of the model's options that follow from the recipe."""
+        return blueprint
+
     @abstractmethod
     def fit_features(self, recipe: RecipeT) -> nn.Module:
         """Return the preprocessor, which turns a sample into what the network reads."""

@@ -1,7 +1,7 @@
 """A scene as a task."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -30,6 +30,7 @@ from capsule_zoo.runs.tasks.interface import EvaluateRequest, Findings, Recipe, 
 from capsule_zoo.scenes.features.augment import AugmentSettings
 from capsule_zoo.scenes.features.patches import ScenePatches
 from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
+from capsule_zoo.scenes.features.teacher import choose_unlabelled, teach_patches
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.splits.masks import Split, load_split, save_split
 from capsule_zoo.scenes.splits.split import make_split
@@ -86,8 +87,7 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
 
     def divide(self, request: RunRequest, blueprint: Blueprint) -> Self:
         usual = blueprint.model.cls.preprocessing
-        preprocess = request.override(PreprocessSettings, "preprocess", usual)
-        window = preprocess.window + 2 * Preprocessor(1, preprocess).margin
+        window = request.override(PreprocessSettings, "preprocess", usual).span
         task = self._draw_split(request.source.settings, request.train.seed, window)
         if len(task.class_ids) < 2:
             raise InputError(
@@ -104,6 +104,17 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
             preprocess=request.override(PreprocessSettings, "preprocess", model.preprocessing),
             augment=request.override(AugmentSettings, "augment", usual.get("scene_augment", {})),
         )
+
+    def adapt_model(
+        self, request: RunRequest, blueprint: Blueprint, recipe: SceneRecipe
+    ) -> Blueprint:
+        """Tell a front end that can keep groups of channels apart how many scales there are."""
+        frontend, given = blueprint.components.get("frontend"), request.sections.get("frontend", {})
+        if frontend is None or "scales" not in frontend.options or "scales" in given:
+            return blueprint
+        options = {**frontend.options, "scales": len(recipe.preprocess.kept_passes)}
+        chosen = {**blueprint.parts.components, "frontend": replace(frontend, options=options)}
+        return replace(blueprint, parts=replace(blueprint.parts, components=chosen))
 
     def fit_features(self, recipe: SceneRecipe) -> Preprocessor:
         preprocessor = Preprocessor(self.data.shape[2], recipe.preprocess)
@@ -131,7 +142,17 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
         )
 
     def cut_samples(self, job: Job[SceneClassifier], recipe: SceneRecipe, side: Mask) -> Samples:
-        return self._cut_patches(job, np.where(side, self.labels, 0), recipe.augment)
+        labels, seed = np.where(side, self.labels, 0), recipe.train.seed
+        is_taught = recipe.augment.unlabelled and not recipe.preprocess.inductive
+        if not is_taught or side is not self.split.train:
+            return self._cut_patches(job, labels, recipe.augment)
+        unlabelled = choose_unlabelled(self.data, side, seed)
+        patches = self._cut_patches(job, labels, recipe.augment, unlabelled)
+        if unlabelled.any():
+            lesson = teach_patches(patches, job.classifier.preprocessor, seed)
+            job.classifier.config["chosen"] = asdict(lesson)
+            notice(lesson.describe())
+        return patches
 
     def write_split(self, folder: Path) -> None:
         save_split(folder / SPLIT, self.split)
@@ -276,13 +297,13 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
         return replace(self, data=scene, split=split, split_name=name)
 
     def _cut_patches(
-        self, job: Job[SceneClassifier], labels: NDArray[Any], augment: AugmentSettings
-    ) -> Samples:
+        self, job: Job[SceneClassifier], labels: NDArray[Any], augment: AugmentSettings, unlabelled: Mask | None = None
+    ) -> ScenePatches:
         """Cut around the pixels that these labels mark. No other label is within reach."""
         scene, preprocessor = replace(self.data, labels=labels), job.classifier.preprocessor
         ids, device = job.classifier.class_ids, job.world.device
         return ScenePatches(
-            scene, preprocessor, preprocessor.settings, labels > 0, ids, augment, device
+            scene, preprocessor, labels > 0, ids, augment, device, unlabelled
         )
 
     def _is_relabelled(self, classifier: SceneClassifier, flags: Flags) -> bool:

@@ -21,6 +21,8 @@ class AugmentSettings:
             smoothing, each feature has a standard deviation of 1.
         balance: A pixel is drawn in proportion to its class's size to the power ``-balance``:
             0 treats all pixels alike, and 1 all classes.
+        unlabelled: The share of an epoch that is drawn from the scene's other pixels, with the
+            classes that the teacher gives them. 0 for no teacher.
         min_epoch: An epoch has at least this many patches, repeating pixels if need be.
         max_epoch: An epoch has at most this many patches; 0 for no limit.
     """
@@ -29,11 +31,12 @@ class AugmentSettings:
     paste: float = 0.0
     noise: float = 0.0
     balance: float = 0.0
+    unlabelled: float = 0.0
     min_epoch: int = 0
     max_epoch: int = 0
 
     def __post_init__(self) -> None:
-        for name in ("paste", "balance"):
+        for name in ("paste", "balance", "unlabelled"):
             if not 0 <= getattr(self, name) <= 1:
                 raise InputError(f"augment.{name} must lie in [0, 1], got {getattr(self, name)}.")
         for name in ("noise", "min_epoch", "max_epoch"):

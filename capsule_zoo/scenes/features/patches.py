@@ -9,7 +9,7 @@ from torch import Tensor
 
 from capsule_zoo._base.errors import InputError
 from capsule_zoo.scenes.features.augment import AugmentSettings, orientations, paste_context
-from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
+from capsule_zoo.scenes.features.preprocessing import Preprocessor
 from capsule_zoo.scenes.inference import tile_features, tile_side
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.windows import Block, blocks, bounding_block
@@ -23,53 +23,70 @@ class ScenePatches:
     the scene. A sample is its centre's place in the table and the width of its piece, so that
     one gather cuts, flips and pastes a whole batch.
 
+    Any ``unlabelled`` pixels follow the labelled ones. ``len`` does not count them, and ``order``
+    draws them only after ``adopt_labels``.
+
     Attributes:
         labels: Each sample's index into ``class_ids``.
+        places: Each sample's row and column.
     """
 
     def __init__(
         self,
         scene: Scene,
         preprocessor: Preprocessor,
-        settings: PreprocessSettings,
         mask: NDArray[np.bool_],
         class_ids: Sequence[int],
-        augment_settings: AugmentSettings,
+        augment: AugmentSettings,
         device: torch.device | str,
+        unlabelled: NDArray[np.bool_] | None = None,
     ) -> None:
-        self.augment = augment_settings
-        labels = torch.from_numpy(_class_indices(scene, mask, class_ids))
-        radius = settings.window // 2
+        self.augment = augment
+        self.labels = torch.from_numpy(_class_indices(scene, mask, class_ids)).to(device)
+        self._labelled, self._weights = len(self.labels), self._weigh(self.labels)
+        radius = preprocessor.settings.window // 2
         pieces, samples, filled = [], [], 0
-        for piece, pixels, inside in _pieces(scene, preprocessor, mask, radius):
+        wanted = mask if unlabelled is None else mask | unlabelled
+        for piece, pixels, inside in _pieces(scene, preprocessor, wanted, radius):
             height, width = piece.shape[:2]
             centres = filled + (inside[:, 0] + radius) * width + inside[:, 1] + radius
             samples.append(np.column_stack([pixels, centres, np.full_like(centres, width)]))
             pieces.append(piece.flatten(0, 1))
             filled += height * width
         found = np.concatenate(samples)
-        found = found[np.lexsort((found[:, 1], found[:, 0]))]
-        weights = labels.bincount()[labels].double() ** -augment_settings.balance
-
-        self.labels = labels.to(device)
+        found = found[np.lexsort((found[:, 1], found[:, 0], ~mask[found[:, 0], found[:, 1]]))]
+        self.places = torch.from_numpy(found[:, :2])
         self._table = torch.cat(pieces).to(device)
         self._centres, self._widths = torch.from_numpy(found[:, 2:]).to(device).unbind(1)
-        self._offsets = orientations(settings.window).to(device)
-        self._weights = (weights / weights.sum()).to(device)
+        self._offsets = orientations(2 * radius + 1).to(device)
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return self._labelled
+
+    def read_centres(self, indices: Tensor) -> Tensor:
+        """Return the (samples, features) of those samples' own pixels, on the CPU."""
+        return self._table[self._centres[indices]].cpu()
+
+    def adopt_labels(self, taught: Tensor) -> None:
+        """Give the unlabelled pixels these class indices, and their share of each epoch."""
+        share, taught = self.augment.unlabelled, taught.to(self.labels.device)
+        self._weights = torch.cat([(1 - share) * self._weights, share * self._weigh(taught)])
+        self.labels = torch.cat([self.labels, taught])
+
+    def _weigh(self, labels: Tensor) -> Tensor:
+        weights = labels.bincount()[labels].double() ** -self.augment.balance
+        return weights / weights.sum()
 
     def order(self) -> Tensor:
         """Return an epoch in which each pixel occurs as often as its weight asks, to within one."""
         device, length = self.labels.device, self.augment.epoch_length(len(self))
-        shuffled = torch.randperm(len(self), device=device)
-        if length == len(self) and not self.augment.balance:
+        shuffled = torch.randperm(len(self.labels), device=device)
+        if length == len(self) == len(shuffled) and not self.augment.balance:
             return shuffled
         marks = torch.arange(length, dtype=torch.float64, device=device)
         marks = (marks + torch.rand((), device=device)) / length
         drawn = torch.searchsorted(self._weights[shuffled].cumsum(0), marks)
-        return shuffled[drawn.clamp(max=len(self) - 1)][torch.randperm(length, device=device)]
+        return shuffled[drawn.clamp(max=len(shuffled) - 1)][torch.randperm(length, device=device)]
 
     def batch(self, indices: Tensor, *, augment: bool) -> Batch:
         """Cut the patches around those samples."""

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from capsule_zoo._base.errors import InputError
 from capsule_zoo.scenes.features.outliers import Fences, fit_fences
 from capsule_zoo.scenes.scene import Scene
-from capsule_zoo.scenes.windows import blocks, bounding_block, read_values
+from capsule_zoo.scenes.windows import Block, blocks, bounding_block, read_values
 
 SAMPLE_PIXELS = 40_000
 SAMPLE_SIDE = 24
@@ -42,22 +42,28 @@ class Sample:
         return np.asarray(values[self.pairs[:, 0]] - values[self.pairs[:, 1]])
 
 
-def draw_sample(scene: Scene, train_mask: NDArray[np.bool_], inductive: bool, seed: int) -> Sample:
-    """Read random blocks until there are ``SAMPLE_PIXELS`` spectra, or the scene is used up.
+def shuffle_blocks(train: NDArray[np.bool_], side: int, rng: np.random.Generator) -> list[Block]:
+    """Return a scene's blocks in random order, with training pixels in every other one.
 
-    Every other block holds training pixels, so that a small labelled area of a large scene is
-    well represented. With ``inductive`` only training pixels are kept. Their labels serve only to
-    keep a rare class from being taken for wild pixels.
+    A small labelled area of a large scene is then well represented among the first few.
     """
-    rng = np.random.default_rng(seed)
-    grid = list(blocks(*scene.shape[:2], SAMPLE_SIDE))
-    trained = np.array([train_mask[block].any() for block in grid])
+    grid = list(blocks(*train.shape[:2], side))
+    trained = np.array([train[block].any() for block in grid])
     turn = np.empty(len(grid))
     for kind in (trained, ~trained):
         turn[kind] = rng.permutation(int(kind.sum()))
+    return [grid[index] for index in np.argsort(turn, kind="stable")]
+
+
+def draw_sample(scene: Scene, train_mask: NDArray[np.bool_], inductive: bool, seed: int) -> Sample:
+    """Read random blocks until there are ``SAMPLE_PIXELS`` spectra, or the scene is used up.
+
+    With ``inductive`` only training pixels are kept. Their labels serve only to
+    keep a rare class from being taken for wild pixels.
+    """
     spectra, places, count = [], [], 0
-    for index in np.argsort(turn, kind="stable"):
-        block = bounding_block(grid[index], train_mask) if inductive else grid[index]
+    for whole in shuffle_blocks(train_mask, SAMPLE_SIDE, np.random.default_rng(seed)):
+        block = bounding_block(whole, train_mask) if inductive else whole
         if block is None:
             continue
         values = read_values(scene, block)

@@ -14,8 +14,15 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from capsule_zoo.scenes.features.learners import Discriminant, KernelRidge
+from capsule_zoo.scenes.features.patches import ScenePatches
 from capsule_zoo.scenes.features.preprocessing import Preprocessor
+from capsule_zoo.scenes.features.spectra import shuffle_blocks
+from capsule_zoo.scenes.inference import tile_side
+from capsule_zoo.scenes.scene import Scene
+from capsule_zoo.scenes.splits.stratified import Mask
 
+MOST_TAUGHT = 20_000
+MOST_TILES = 8
 FOLDS = 5
 MOST_PIXELS = 1200
 # Neighbours are not independent, so cross-validation counts for at most this many pixels.
@@ -45,6 +52,56 @@ class _Member:
     view: Callable[[Pixels], Tensor]
     learner: Callable[[Tensor, Tensor, Tensor], Discriminant | KernelRidge]
     uses_places: bool = False
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """What the teacher chose.
+
+    Attributes:
+        taught_pixels: How many unlabelled pixels it classified.
+        scale_reaches: How far each scale's smoothing reaches, in pixels.
+        scale_weights: Each scale's share in those classes.
+    """
+
+    taught_pixels: int
+    scale_reaches: list[int]
+    scale_weights: list[float]
+
+    def describe(self) -> str:
+        """Return it as a sentence."""
+        shares = ", ".join(
+            f"{weight:.0%} on " + (f"smoothing over {reach} pixels" if reach else "each pixel's own spectrum")
+            for reach, weight in zip(self.scale_reaches, self.scale_weights, strict=True)
+        )
+        return (
+            f"Cross-validation on the training labels put {shares}, and the network also learns "
+            f"from {self.taught_pixels:,} other pixels classified that way."
+        )
+
+
+def choose_unlabelled(scene: Scene, train: Mask, seed: int) -> Mask:
+    """Mark random pixels that have data and do not train, in a bounded number of tiles."""
+    rng = np.random.default_rng(seed)
+    chosen, tiles = np.zeros_like(train), 0
+    for tile in shuffle_blocks(train, tile_side(scene), rng):
+        chosen[tile] = scene.valid(scene.read(*tile)) & ~train[tile]
+        tiles += chosen[tile].any()
+        if tiles == MOST_TILES:
+            break
+    chosen[chosen] = rng.permutation(int(chosen.sum())) < MOST_TAUGHT
+    return chosen
+
+
+def teach_patches(patches: ScenePatches, preprocessor: Preprocessor, seed: int) -> Lesson:
+    """Give classes to the unlabelled pixels among ``patches``."""
+    pixels = Pixels(patches.read_centres(torch.arange(len(patches.places))), patches.places)
+    known = torch.arange(len(patches.places)) < len(patches)
+    scores, shares = teach(preprocessor, pixels[known], patches.labels.cpu(), pixels[~known], seed)
+    patches.adopt_labels(scores.argmax(dim=1))
+    settings = preprocessor.settings
+    reaches = [sum(settings.smoothing[:passes]) for passes in settings.kept_passes]
+    return Lesson(len(scores), reaches, [round(share, 2) for share in shares])
 
 
 def teach(

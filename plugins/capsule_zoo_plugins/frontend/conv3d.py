@@ -1,5 +1,6 @@
 """3D convolutions over bands and space, then a 2D convolution."""
 
+import math
 from collections import OrderedDict
 
 import torch
@@ -33,8 +34,9 @@ class Conv3dFrontend(Frontend):
         activation: The non-linearity.
         leak: The share of each 3D convolution's output that passes its activation unchanged.
             Few filters would otherwise lose the small differences between similar classes.
-        groups: The input is this many equal stacks of bands, such as one per spatial scale. They
-            share the 3D convolutions, and each gets ``channels`` filters of its own in the 2D one.
+        scales: The input is this many equal stacks of bands, which share the 3D convolutions and
+            divide the 2D one's filters among them. A run on a scene sets it to match its features.
+            Stacks are joined if it does not divide both numbers of channels.
     """
 
     slidable = True
@@ -51,15 +53,13 @@ class Conv3dFrontend(Frontend):
         kernel_size: int = 3,
         activation: Activation = "relu",
         leak: float = 0.5,
-        groups: int = 1,
+        scales: int = 1,
     ) -> None:
         super().__init__(input_shape)
-        if groups < 1 or input_shape[0] % groups:
-            raise ValueError(f"groups must divide the {input_shape[0]} channels, got {groups}.")
-        if not filters or min(*filters, channels, kernel_size) < 1:
+        if not filters or min(*filters, channels, kernel_size, scales) < 1:
             raise ValueError(
-                "filters, channels and kernel_size must be positive, got "
-                f"{list(filters)}, {channels} and {kernel_size}."
+                "filters, channels, kernel_size and scales must be positive, got "
+                f"{list(filters)}, {channels}, {kernel_size} and {scales}."
             )
         if not 0 <= leak <= 1:
             raise ValueError(f"leak must lie in [0, 1], got {leak}.")
@@ -70,15 +70,15 @@ class Conv3dFrontend(Frontend):
         if min(input_shape[1:]) < reach:
             raise TooSmallError(f"the front end's convolutions together span {reach}x{reach}")
 
-        self.groups = groups
+        self.groups = groups = math.gcd(scales, input_shape[0], channels)
         self.spectral = nn.Sequential()
         before, depth = 1, input_shape[0] // groups
         for after, kernel, stride, side in zip(filters, kernels, strides, sides, strict=True):
             conv = FoldedConv3d(before, after, depth, kernel, stride, side)
             before, depth = after, conv.out_depth
             self.spectral.append(_block(conv, before * depth, _leaky(activation, leak)))
-        merge = MergingConv2d(before * depth, channels, kernel_size, groups)
-        self.spatial = _block(merge, groups * channels, ACTIVATIONS[activation]())
+        merge = MergingConv2d(before * depth, channels // groups, kernel_size, groups)
+        self.spatial = _block(merge, channels, ACTIVATIONS[activation]())
 
     def forward(self, inputs: Tensor) -> Tensor:
         found = self.spectral(rearrange(inputs, "b (g d) h w -> (b g) d h w", g=self.groups))
