@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from capsule_zoo.evaluation.baselines import nearest_labels, svm_baselines
+from capsule_zoo.evaluation.baselines import nearest_labels, spectral_baselines
 from capsule_zoo.evaluation.metrics import score
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.splits.split import Split, parse_split
@@ -17,8 +17,6 @@ MOSTLY = 0.5
 TELLING = 0.9
 # A difference in accuracy below this is not called a lead.
 MARGIN = 0.01
-# Labels that span fewer windows than this leave little to test beyond a whole window's buffer.
-ROOMY = 10
 
 
 def audit(
@@ -40,9 +38,9 @@ def audit(
         split: The run's split.
         predicted: The network's class ids, (rows, cols). Only test pixels are looked at.
         window: The side of the patch that the model sees, smoothing included.
-        inductive: Whether the preprocessing was fitted on training pixels alone.
+        inductive: Whether the run learnt from no spectra but those of its training patches.
         split_spec: The run's ``--split``, for the advice.
-        seed: Decides the sample that the SVMs use on a large scene.
+        seed: Decides the sample that the baselines use on a large scene.
     """
     if scene.labels is None or not split.test.any():
         return {}
@@ -50,15 +48,13 @@ def audit(
     truth = scene.labels[split.test]
     by_position = nearest_labels(scene.labels, known, split.test)
     baselines = {"position_only": score(truth, by_position, scene.class_names)}
-    baselines |= svm_baselines(scene, scene.labels, known, split.test, seed)
+    baselines |= spectral_baselines(scene, scene.labels, known, split.test, seed)
     distance = ndimage.distance_transform_cdt(~known, "chessboard")[split.test]
     right = {"network": predicted[split.test] == truth, "position_only": by_position == truth}
     inside = float((distance <= window // 2).mean())
     accuracies = {name: result["overall_accuracy"] for name, result in baselines.items()}
     accuracies["network"] = float(right["network"].mean())
     overlapping = float((distance < window).mean())
-    span = int(np.ptp(np.nonzero(known | split.test), axis=1).max()) + 1
-    blocks = "--split blocks:50%" + f" --buffer {window // 2}" * (span < ROOMY * window)
     return {
         "baselines": baselines,
         "leakage": {
@@ -68,7 +64,7 @@ def audit(
             "accuracy_by_distance": _by_distance(distance, right),
             "preprocessing_saw_unlabelled_pixels": not inductive,
             "verdict": _verdict(
-                inside, overlapping, accuracies, parse_split(split_spec).kind, blocks
+                inside, overlapping, accuracies, parse_split(split_spec).kind, window
             ),
         },
     }
@@ -86,9 +82,10 @@ def _by_distance(distance: NDArray[Any], right: dict[str, NDArray[Any]]) -> list
 
 
 def _verdict(
-    inside: float, overlapping: float, accuracy: dict[str, float], kind: str, blocks: str
+    inside: float, overlapping: float, accuracy: dict[str, float], kind: str, window: int
 ) -> str:
     network, position = accuracy["network"], accuracy["position_only"]
+    simple = max(value for name, value in accuracy.items() if name != "network")
     if inside:
         nearness = f"{_share(inside)} of the test pixels lie inside a training patch"
     elif overlapping:
@@ -104,20 +101,20 @@ def _verdict(
         meaning = "So this measures filling in between labelled pixels, not mapping new ground"
     elif network < position + MARGIN:
         meaning = "So the network has not shown that it knows more than where the classes lie"
-    elif network < (svm := max(accuracy["svm"], accuracy["smoothed_svm"])) - MARGIN:
-        meaning = f"So the network does use the spectra, but an SVM does better ({svm:.1%})"
+    elif network < simple - MARGIN:
+        meaning = "So the network does use the spectra, but a simpler model does better"
     elif overlapping:
         meaning = "So the network does use the spectra, though nearness may still flatter it"
     else:
         meaning = "So this is a fair estimate for new ground in this scene, for the classes tested"
-    if not overlapping and kind == "fields":
+    if inside and kind == "blocks":
+        advice = f"to keep test pixels out of the training patches, try --buffer {window // 2}"
+    elif inside:
+        advice = "to test away from the training pixels, try --split blocks:50%"
+    elif kind == "fields":
         advice = "to test another place or date, evaluate the run on a second labelled scene"
-    elif not overlapping:
-        advice = "to test on fields that it has never seen, try --split fields:50%"
-    elif kind == "blocks":
-        advice = "to keep the patches apart, try --split blocks:50% with the default buffer"
     else:
-        advice = f"to test away from the training pixels, try {blocks}"
+        advice = "to test on fields that it has never seen, try --split fields:50%"
     return f"{facts} {meaning}; {advice}."
 
 

@@ -1,14 +1,18 @@
-"""What simple classifiers score on a split: position alone, and two support vector machines."""
+"""What simple classifiers score on a split: position alone, two SVMs, LDA and a random forest."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from scipy import ndimage, sparse
 
 from capsule_zoo._base.errors import notice
 from capsule_zoo.evaluation.metrics import Score, score
+from capsule_zoo.scenes.features.learners import fit_discriminant
 from capsule_zoo.scenes.features.outliers import Fences, fit_fences
 from capsule_zoo.scenes.features.spectra import draw_sample
 from capsule_zoo.scenes.scene import Scene
@@ -18,6 +22,9 @@ from capsule_zoo.scenes.windows import bounding_block, read_around
 SVM_PENALTY = 100
 SIGMA = 2.0
 REACH = 8
+TREES = 100
+# A tree holds a value per node and class, so with many classes it gets fewer leaves.
+TREE_VALUES = 100_000
 MAX_TRAIN = 6_000
 MAX_TEST = 20_000
 _STRIP_BYTES = 32 << 20
@@ -25,6 +32,8 @@ _CHUNK = 1024
 _WILD_WEIGHT = np.float32(1e-9)
 
 Spectra = NDArray[np.float32]
+Predictor = Callable[[NDArray[Any]], NDArray[Any]]
+Learner = Callable[[NDArray[Any], NDArray[Any]], Predictor]
 
 
 def nearest_labels(labels: NDArray[Any], known: Mask, asked: Mask) -> NDArray[Any]:
@@ -33,10 +42,10 @@ def nearest_labels(labels: NDArray[Any], known: Mask, asked: Mask) -> NDArray[An
     return np.asarray(labels[rows[asked], cols[asked]])
 
 
-def svm_baselines(
+def spectral_baselines(
     scene: Scene, labels: NDArray[Any], known: Mask, test: Mask, seed: int
 ) -> dict[str, Score]:
-    """Score an RBF SVM on each pixel's spectrum, and one on spatially smoothed spectra."""
+    """Score each classifier of spectra. One that fails is left out, with a notice."""
     rng = np.random.default_rng(seed % 2**64)
     fitted, asked = known.copy(), test.copy()
     if known.sum() > MAX_TRAIN:
@@ -46,15 +55,24 @@ def svm_baselines(
     subsampled = bool(fitted.sum() < known.sum() or asked.sum() < test.sum())
     if subsampled:
         notice(
-            f"The SVM baselines use a sample: {fitted.sum():,} of {known.sum():,} training pixels "
+            f"The spectral baselines use a sample: {fitted.sum():,} of {known.sum():,} training pixels "
             f"and {asked.sum():,} of {test.sum():,} test pixels."
         )
     trains = fitted[fitted | asked]
     scores = {}
     fences = draw_sample(replace(scene, labels=labels), known, False, seed % 2**64).fences
-    both = read_spectra(scene, fitted | asked, fences)
-    for name, spectra in zip(("svm", "smoothed_svm"), both, strict=True):
-        predicted = classify(spectra[trains], labels[fitted], spectra[~trains])
+    plain, smoothed = read_spectra(scene, fitted | asked, fences)
+    for name, spectra, fit in (
+        ("svm", plain, fit_svm),
+        ("smoothed_svm", smoothed, fit_svm),
+        ("lda", plain, fit_lda),
+        ("random_forest", plain, fit_forest),
+    ):
+        try:
+            predicted = classify(fit, spectra[trains], labels[fitted], spectra[~trains])
+        except Exception as error:
+            notice(f"The baseline {name} is left out, as it failed ({error!r}).")
+            continue
         scores[name] = score(labels[asked], predicted, scene.class_names)
         scores[name] |= {"training_samples": int(fitted.sum()), "subsampled": subsampled}
     return scores
@@ -93,25 +111,48 @@ def read_spectra(scene: Scene, wanted: Mask, fences: Fences) -> tuple[Spectra, S
     return np.concatenate(plain), np.concatenate(smoothed)
 
 
-def classify(train: Spectra, labels: NDArray[Any], test: Spectra) -> NDArray[Any]:
-    """Fit an RBF SVM on standardised bands and return its classes for ``test``."""
-    from sklearn.svm import SVC
-
+def classify(fit: Learner, train: Spectra, labels: NDArray[Any], test: Spectra) -> NDArray[Any]:
+    """Fit a classifier on standardised bands and return its classes for ``test``."""
     tame = fit_fences(train, labels).contain(train)
     usual = train[tame] if tame.any() else train
     mean, spread = usual.mean(axis=0, dtype=np.float64), usual.std(axis=0, dtype=np.float64)
     # Smoothing leaves rounding noise in a constant band, which standardising would blow up.
     varies = spread > 1e-6 * np.abs(mean)
-    ids, sizes = np.unique(labels, return_counts=True)
+    ids, indices, sizes = np.unique(labels, return_inverse=True, return_counts=True)
     if len(ids) == 1 or not varies.any():
         return np.full(len(test), ids[sizes.argmax()])
 
     def standardised(spectra: Spectra) -> NDArray[Any]:
         return np.asarray((spectra - mean)[:, varies] / spread[varies])
 
-    machine = SVC(C=SVM_PENALTY, gamma=1 / varies.sum()).fit(standardised(train), labels)
+    predict = fit(standardised(train), indices)
     chunks = (test[start : start + _CHUNK] for start in range(0, len(test), _CHUNK))
-    return np.concatenate([_vote(machine, standardised(chunk)) for chunk in chunks])
+    return ids[np.concatenate([predict(standardised(chunk)) for chunk in chunks])]
+
+
+def fit_lda(spectra: NDArray[Any], classes: NDArray[Any]) -> Predictor:
+    """Linear discriminant analysis with Ledoit-Wolf shrinkage."""
+    weights, biases = fit_discriminant(
+        torch.tensor(spectra), torch.tensor(classes), classes.max() + 1
+    )
+    return lambda asked: (asked @ weights.numpy() + biases.numpy()).argmax(axis=1)
+
+
+def fit_forest(spectra: NDArray[Any], classes: NDArray[Any]) -> Predictor:
+    """A random forest with scikit-learn's defaults, in bounded memory."""
+    from sklearn.ensemble import RandomForestClassifier
+
+    count = int(classes.max()) + 1
+    leaves = max(2, TREE_VALUES // count) if len(spectra) * count > TREE_VALUES else None
+    forest = RandomForestClassifier(TREES, max_leaf_nodes=leaves, random_state=0)
+    return cast(Predictor, forest.fit(spectra, classes).predict)
+
+
+def fit_svm(spectra: NDArray[Any], classes: NDArray[Any]) -> Predictor:
+    """A support vector machine with an RBF kernel."""
+    from sklearn.svm import SVC
+
+    return partial(_vote, SVC(C=SVM_PENALTY, gamma=1 / spectra.shape[1]).fit(spectra, classes))
 
 
 def _vote(machine: Any, spectra: NDArray[Any]) -> NDArray[Any]:

@@ -10,9 +10,7 @@ BASELINE_TITLES = {
     "svm": "Per-pixel SVM",
     "smoothed_svm": "Smoothed SVM",
     "lda": "Per-pixel LDA",
-    "smoothed_lda": "Smoothed LDA",
     "random_forest": "Random forest",
-    "smoothed_random_forest": "Smoothed random forest",
 }
 # A lead in overall accuracy below this is not worth a sentence.
 _LEAST_LEAD = 0.005

@@ -27,11 +27,6 @@ _IMPLIED = "_implied"
 _CHOOSES = {"model": registry.SLOTS, "routing": ("squash", "loss")}
 # What a saved config says about its run, without setting anything.
 _RECORDS = ("providers", "versions", "command", "chosen")
-# Format 1 had none of these steps, so its runs must not pick them up from today's recipe.
-_FORMAT_1_SCENES: Sections = {
-    "preprocess": {"scales": [], "texture": 0},
-    "augment": {"unlabelled": 0.0},
-}
 _OF_THE_LABELS = ("labels_key", "labels_crs", "index_base")
 _OF_THE_FILES = ("labels", *_OF_THE_LABELS, "cube_key", "axes", "directory")
 # Keys that a person would write at the top of a file, because they are flags.
@@ -95,7 +90,7 @@ def saved_sections(document: Mapping[str, Any], origin: StrPath) -> Sections:
     try:
         sections = sections_from(document)
         if str(version) == "1" and "preprocess" in sections:
-            sections = merge(_FORMAT_1_SCENES, sections)
+            sections = _keep_format_1_recipe(sections)
         for kind, record in as_section("provider", providers).items():
             section, record = sections.get(kind, {}), as_section("provider", record)
             if "name" in section and _same_name(section["name"], record.get("name")):
@@ -105,6 +100,16 @@ def saved_sections(document: Mapping[str, Any], origin: StrPath) -> Sections:
     except InputError as error:
         raise InputError(f"{origin}: {error}") from error
     return sections
+
+
+def _keep_format_1_recipe(sections: Sections) -> Sections:
+    """Format 1 had one scale and no teacher, and its blocks lay a whole window apart."""
+    earlier: Sections = {"preprocess": {"scales": [], "texture": 0}, "augment": {"unlabelled": 0.0}}
+    data, preprocess = sections.get("data", {}), sections["preprocess"]
+    if str(data.get("split")).lower().startswith("blocks") and data.get("buffer") is None:
+        with suppress(KeyError, TypeError):  # Edited by hand: its own checks say what is wrong.
+            data["buffer"] = preprocess["window"] + 2 * sum(preprocess["smoothing"])
+    return merge(earlier, sections)
 
 
 def require_format(version: object, origin: StrPath) -> None:

@@ -27,7 +27,7 @@ class DataSettings(ReadOptions):
         directory: Where a named data set's files are, if not in the cache.
         split: How labelled samples are divided into training and test.
         validation: The share of the training side to keep for validation, such as "10%".
-        buffer: The gap in pixels that a ``blocks:`` split leaves; one window by default.
+        buffer: The gap in pixels that a ``blocks:`` split leaves; the model's reach by default.
         image_size: The height and width to resize a folder's pictures to; one number for a square.
     """
 

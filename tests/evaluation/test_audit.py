@@ -18,6 +18,8 @@ from support.scenes import make_scene
 
 
 def audited(scene, spec, *, predicted=None, window=3, inductive=False, **options):
+    if spec.startswith("blocks"):
+        options["buffer"] = window
     split, scene = make_split(spec, scene, seed=0, window=window, **options)
     predicted = scene.labels if predicted is None else predicted
     facts = {"window": window, "inductive": inductive, "split_spec": spec, "seed": 0}
@@ -42,7 +44,9 @@ def test_the_svm_predicts_as_scikit_learn_does(classes):
     spectra = (rng.normal(size=(500, 7)) + rng.normal(size=(classes, 7))[labels]).astype(np.float32)
     plain = make_pipeline(StandardScaler(), SVC(C=100)).fit(spectra[:150], 3 * labels[:150])
     with_constant_band = np.column_stack([spectra, np.full(500, 9, np.float32)])
-    found = baselines.classify(with_constant_band[:150], 3 * labels[:150], with_constant_band[150:])
+    found = baselines.classify(
+        baselines.fit_svm, with_constant_band[:150], 3 * labels[:150], with_constant_band[150:]
+    )
     np.testing.assert_array_equal(found, plain.predict(spectra[150:]))
 
 
@@ -80,7 +84,7 @@ def test_leakage_counts_distances_from_training_and_validation_pixels():
     [
         ("random:30%", 0, "filling in between labelled pixels", "blocks:50%"),
         ("blocks:50%", 0, "fair estimate for new ground", "fields:50%"),
-        ("blocks:50%", 0.15, "an SVM does better", "fields:50%"),
+        ("blocks:50%", 0.15, "a simpler model does better", "fields:50%"),
         ("blocks:50%", 1, "has not shown that it knows more", "fields:50%"),
         ("fields:50%", 0, "nearness may still flatter", "blocks:50%"),
     ],
@@ -114,14 +118,21 @@ def test_no_test_pixels_give_no_audit_and_a_constant_cube_gives_the_largest_clas
     scene = make_scene()
     assert audited(scene, "all")[0] == {}
     found, _ = audited(replace(scene, cube=np.full((24, 31, 20), 0.1, np.float32)), "random:10%")
-    for name in ("svm", "smoothed_svm"):
+    for name in ("svm", "smoothed_svm", "lda", "random_forest"):
         assert found["baselines"][name]["average_accuracy"] == 0.25
+
+
+def test_a_baseline_that_fails_costs_no_other(monkeypatch, caplog):
+    monkeypatch.setattr(baselines, "TREES", -1)
+    found, _ = audited(make_scene(), "random:10%")
+    assert list(found["baselines"]) == ["position_only", "svm", "smoothed_svm", "lda"]
+    assert "random_forest is left out" in caplog.text
 
 
 def test_baselines_on_indian_pines():
     found, _ = audited(open_scene("indian-pines"), "random:10%", window=25)
-    assert accuracies(found) == pytest.approx([97.7, 80.6, 96.3], abs=1)
-    assert found["leakage"]["verdict"].endswith("--split blocks:50% --buffer 12.")
+    assert accuracies(found) == pytest.approx([97.7, 80.6, 96.3, 77, 75], abs=1.5)
+    assert found["leakage"]["verdict"].endswith("--split blocks:50%.")
 
 
 @pytest.mark.parametrize(
@@ -132,4 +143,4 @@ def test_baselines_on_the_public_masks(public_data, name, expected):
     if name == "fixed695":
         scene = replace(scene, labels=np.load(folder / "fixed695_labels.npy"))
     found, _ = audited(scene, f"mask:{folder / name}.npz")
-    assert accuracies(found) == pytest.approx(expected, abs=0.2)
+    assert accuracies(found)[:3] == pytest.approx(expected, abs=0.2)

@@ -99,13 +99,11 @@ def test_a_line_without_data_does_not_part_a_field(seed):
     np.testing.assert_array_equal(split.train[[3, 11]], split.train[[5, 13]])
 
 
-def test_fields_of_scattered_points_are_called_so(caplog):
+def test_scattered_points_are_not_taken_for_fields():
     labels = make_scene().labels
-    split_of("fields:50%", labels)
-    assert "scattered points" not in caplog.text
     labels[::2] = labels[:, ::2] = 0
-    split_of("fields:50%", labels)
-    assert "scattered points" in caplog.text
+    with pytest.raises(InputError, match=r"scattered points.*blocks:50%"):
+        split_of("fields:50%", labels)
 
 
 def test_pixels_without_data_are_on_no_side(caplog):
@@ -134,12 +132,18 @@ def test_blocks_on_indian_pines_test_every_class_that_is_long_enough(pines, capl
     assert "no test pixel for classes 1 (Alfalfa), 7 (Grass-pasture-mowed), 9 (Oats)" in caplog.text
 
 
-def test_a_buffer_that_is_wide_for_the_scene_is_pointed_out(pines, caplog):
+def test_default_blocks_test_all_over_indian_pines_beyond_the_models_reach(pines):
     split, _ = make_split("blocks:50%", pines, seed=0, window=25)
+    assert ndimage.distance_transform_cdt(~split.train, "chessboard")[split.test].min() == 13
+    assert len(np.unique(pines.labels[split.test])) == 13
+    ninths = np.unique(np.argwhere(split.test) * 3 // 145, axis=0)
+    assert len(ninths) >= 6
+
+
+def test_a_class_that_a_wide_buffer_starves_is_pointed_out(pines, caplog):
+    split, _ = make_split("blocks:50%", pines, seed=0, window=25, buffer=25)
     assert (pines.labels[split.train] == 13).sum() < 205 / 20
     assert "13 (Wheat), which will lower the accuracy" in caplog.text
-    assert "rests on few places" in caplog.text
-    assert "--buffer 12 " in caplog.text
 
 
 def test_a_buffer_of_zero_uses_every_label():
@@ -173,7 +177,7 @@ def test_per_class_halves_a_class_that_is_too_small(caplog):
     [
         ("random:10%", [[1, 2]], {}, "each class has only one pixel"),
         ("fields:50%", [[1, 1, 2, 2]], {}, "single field.*blocks:50%"),
-        ("blocks:50%", [[1, 1, 2, 2]], {}, "too close together.*--buffer 1"),
+        ("blocks:50%", [[1, 1, 2, 2]], {"buffer": 3}, "too close together.*--buffer 1"),
         ("random:10%", [[0, 0]], {}, "no pixel is labelled"),
         ("random:10%", [[1, 1, 2, 2]], {"validation": "50%"}, "nothing can be set aside"),
         ("random:10%", [[1, 1, 2, 2]], {"validation": "0.1"}, "give a percentage"),

@@ -32,10 +32,13 @@ def test_folding_matches_a_3d_convolution(folds, rows, before, after, depth, ker
 
 
 @pytest.mark.parametrize("size", [(3, 3), (3, 4)])
-def test_merging_matches_a_2d_convolution(size):
-    conv = MergingConv2d(5, 7, 3).double()
-    maps = torch.randn(2, *size, 5).double().permute(0, 3, 1, 2).requires_grad_()
-    assert_same_with_gradients(conv(maps), F.conv2d(maps, conv.weight), (maps, conv.weight))
+@pytest.mark.parametrize("groups", [1, 3])
+def test_merging_matches_a_2d_convolution(size, groups):
+    conv = MergingConv2d(5, 7, 3, groups).double()
+    maps = torch.randn(2, *size, 5 * groups).double().permute(0, 3, 1, 2).requires_grad_()
+    assert_same_with_gradients(
+        conv(maps), F.conv2d(maps, conv.weight, groups=groups), (maps, conv.weight)
+    )
 
 
 @pytest.mark.parametrize(("activation", "function"), [("relu", torch.relu), ("tanh", torch.tanh)])
@@ -70,8 +73,18 @@ def test_a_bad_front_end_option_is_named(options):
 
 
 def test_too_small_a_window_suggests_one_that_fits():
-    with pytest.raises(cz.InputError, match=r"preprocess\.window=5"):
-        cz.create_model("hybrid-capsnet", input_shape=(8, 3, 3))
+    with pytest.raises(cz.InputError, match=r"preprocess\.window=3"):
+        cz.create_model("hybrid-capsnet", input_shape=(8, 1, 1))
+
+
+def test_each_scale_has_primary_capsules_of_its_own():
+    model = cz.create_model("hybrid-capsnet", frontend={"name": "conv3d", "scales": 3}).eval()
+    patches = torch.randn(1, 168, 3, 3).repeat(2, 1, 1, 1)
+    patches[1, 56:112] += 1
+    first, second = model.primary(model.frontend(patches)).pose
+    assert ((first - second).abs().amax(dim=1) > 1e-6).tolist() == [False] * 4 + [True] * 4 + [
+        False
+    ] * 4
 
 
 def test_the_default_recipe_keeps_thin_faint_roads(tmp_path):

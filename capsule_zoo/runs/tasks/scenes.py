@@ -16,6 +16,7 @@ from capsule_zoo.evaluation.metrics import score
 from capsule_zoo.maps.figure import save_map_figure
 from capsule_zoo.maps.writers import list_map_outputs
 from capsule_zoo.models.assembly import Blueprint
+from capsule_zoo.registry.config import saved_sections
 from capsule_zoo.registry.options import settings_from
 from capsule_zoo.runs.classifier import SceneClassifier
 from capsule_zoo.runs.folder import LABELS, MAP, SPLIT
@@ -239,7 +240,8 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
             scene = replace(self.data, labels=read_array(folder / LABELS, "labels"))
             task = replace(self, data=scene, split=load_split(folder / SPLIT))
         else:
-            settings = settings_from(DataSettings, "data", config["data"])
+            saved = {key: config[key] for key in ("format_version", "data", "preprocess")}
+            settings = settings_from(DataSettings, "data", saved_sections(saved, run)["data"])
             task = self if settings.has_mask else self.reopen(classifier, {}, with_labels=True)
             task = task._draw_split(settings, config["train"]["seed"], classifier.input_shape[1])
         if not np.array_equal(task._list_known_pixels(), classifier.origin.training_pixels):
@@ -297,14 +299,16 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
         return replace(self, data=scene, split=split, split_name=name)
 
     def _cut_patches(
-        self, job: Job[SceneClassifier], labels: NDArray[Any], augment: AugmentSettings, unlabelled: Mask | None = None
+        self,
+        job: Job[SceneClassifier],
+        labels: NDArray[Any],
+        augment: AugmentSettings,
+        unlabelled: Mask | None = None,
     ) -> ScenePatches:
         """Cut around the pixels that these labels mark. No other label is within reach."""
         scene, preprocessor = replace(self.data, labels=labels), job.classifier.preprocessor
         ids, device = job.classifier.class_ids, job.world.device
-        return ScenePatches(
-            scene, preprocessor, labels > 0, ids, augment, device, unlabelled
-        )
+        return ScenePatches(scene, preprocessor, labels > 0, ids, augment, device, unlabelled)
 
     def _is_relabelled(self, classifier: SceneClassifier, flags: Flags) -> bool:
         """Whether this copy of the run's cube comes with other labels than the run's."""

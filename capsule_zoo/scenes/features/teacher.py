@@ -71,7 +71,8 @@ class Lesson:
     def describe(self) -> str:
         """Return it as a sentence."""
         shares = ", ".join(
-            f"{weight:.0%} on " + (f"smoothing over {reach} pixels" if reach else "each pixel's own spectrum")
+            f"{weight:.0%} on "
+            + (f"smoothing over {reach} pixels" if reach else "each pixel's own spectrum")
             for reach, weight in zip(self.scale_reaches, self.scale_weights, strict=True)
         )
         return (
@@ -141,7 +142,9 @@ def _members(preprocessor: Preprocessor) -> Iterator[_Member]:
 
     def view(pixels: Pixels, scale: int, metric: Tensor, more: int = 0) -> Tensor:
         own = pixels.features[:, scale * width :]
-        extras = [TEXTURE_GAIN * own[:, components:width]] * (more > 0 and scale == 0) + [pixels.places.float()] * (more > 1)
+        extras = [TEXTURE_GAIN * own[:, components:width]] * (more > 0 and scale == 0) + [
+            pixels.places.float()
+        ] * (more > 1)
         return torch.cat([own[:, :components] @ metric, *extras], dim=1)
 
     for scale in range(len(preprocessor.settings.kept_passes)):
@@ -161,7 +164,9 @@ def _folds(places: Tensor, labels: Tensor, rng: np.random.Generator) -> Tensor:
         own = (labels == label).nonzero()[:, 0]
         centred = places[own].double() - places[own].double().mean(dim=0)
         along = centred @ torch.linalg.eigh(centred.T @ centred)[1][:, -1]
-        numbers = torch.from_numpy(rng.permutation(FOLDS))[torch.arange(len(own)) * FOLDS // len(own)]
+        numbers = torch.from_numpy(rng.permutation(FOLDS))[
+            torch.arange(len(own)) * FOLDS // len(own)
+        ]
         folds[0, own[rng.permutation(len(own))]] = numbers
         folds[1, own[along.argsort()]] = numbers
     return folds
@@ -191,4 +196,6 @@ def _nearness(known: Tensor, folds: Tensor, unknown: Tensor) -> Tensor:
     gaps = [KDTree(known[folds != k]).query(known[folds == k])[0] for k in folds.unique()]
     distances = KDTree(known).query(unknown)[0]
     held = np.sort(np.concatenate(gaps))
-    return torch.from_numpy(np.minimum(1, 2 - 2 * np.searchsorted(held, distances / 2) / len(held))).float()
+    return torch.from_numpy(
+        np.minimum(1, 2 - 2 * np.searchsorted(held, distances / 2) / len(held))
+    ).float()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import ndimage
 
 from capsule_zoo._base.errors import InputError, choices, notice
 from capsule_zoo.scenes.io.read_options import ReadOptions
@@ -92,7 +93,8 @@ def make_split(
         seed: Decides every random choice.
         window: The side of the patch that the model sees, smoothing included.
         validation: The share of the training side to set aside, such as ``10%``.
-        buffer: For ``blocks:``, the pixels between the two sides; ``window`` by default.
+        buffer: For ``blocks:``, the pixels between the two sides; by default as far as the
+            model sees, so that no test pixel lies in a training patch.
         options: How label files of a ``mask:`` are read.
     """
     parsed, held_share = parse_split(spec), _validation_share(validation)
@@ -109,14 +111,7 @@ def make_split(
     if given is not None:
         split = _labelled_part(given, labels, parsed.files)
     else:
-        split = _drawn(spec, scene, labels, window if buffer is None else buffer, rng)
-        unused = (labels > 0).sum() - split.train.sum() - split.test.sum()
-        if buffer is None and unused > split.test.sum():
-            notice(
-                f"--split {spec}: the buffer holds more pixels than the test side, so the accuracy "
-                f"rests on few places. --buffer {window // 2} lets patches overlap, but "
-                "still keeps every test pixel out of the training patches."
-            )
+        split = _drawn(spec, scene, labels, window // 2 if buffer is None else buffer, rng)
     if held_share and split.validation.any():
         notice(f"{parsed.files}: its own validation pixels are used in place of --validation.")
     elif held_share:
@@ -208,12 +203,7 @@ def _drawn(
         train = training_fields(np.asarray(scene.labels), labelled, parsed.amount, rng)
         test = labelled & ~train
         _require_test(spec, test, "each class is a single field", "--split blocks:50%")
-        if not _is_clumped(np.asarray(scene.labels) > 0):
-            notice(
-                f"--split {spec}: the labels are scattered points, and those that do not touch "
-                "count as different fields. If one real field holds several, it is on both sides "
-                "and the accuracy is inflated: use --split blocks:50%."
-            )
+        _require_fields(spec, np.asarray(scene.labels) > 0)
     else:
         train = np.zeros_like(labelled)
         train[labelled] = _stratified(parsed, labels[labelled], scene.class_names, rng)
@@ -251,6 +241,16 @@ def _is_clumped(mask: Mask) -> bool:
     """Say whether a mask is made of regions and not of scattered pixels."""
     touching = (mask[1:] & mask[:-1]).sum() + (mask[:, 1:] & mask[:, :-1]).sum()
     return bool(touching > mask.sum())
+
+
+def _require_fields(spec: str, labelled: Mask) -> None:
+    """Points that do not touch would count as different fields, though one field holds several."""
+    regions, _ = ndimage.label(labelled, np.ones((3, 3)))
+    if 2 * (np.bincount(regions[labelled]) == 1).sum() > labelled.sum():
+        raise InputError(
+            f"--split {spec}: the labels are scattered points, which do not show which of them "
+            "share a field. Use --split blocks:50%, or random:50% if each has a field of its own."
+        )
 
 
 def _held_out(labels: NDArray[Any], share: float, spatial: bool, rng: np.random.Generator) -> Mask:

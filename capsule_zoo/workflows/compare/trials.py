@@ -67,7 +67,7 @@ def _try_variant(variant: Variant) -> Trial:
     data, fitted = plan.config["data"], {}
     _, height, width = plan.job.classifier.input_shape
     if data["buffer"] is None and parse_split(data["split"]).kind == "blocks":
-        fitted["buffer"] = height
+        fitted["buffer"] = height // 2
     is_folder = Path(data["source"]).is_dir() and is_image_source(Path(data["source"]))
     if is_folder and "image_size" not in variant.sections.get("data", {}):
         fitted["image_size"] = [height, width]
