@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
@@ -109,7 +108,7 @@ def _verdict(
         meaning = "So this is a fair estimate for new ground in this scene, for the classes tested"
     if inside and kind == "blocks":
         advice = f"to keep test pixels out of the training patches, try --buffer {window // 2}"
-    elif inside:
+    elif overlapping and kind != "blocks":
         advice = "to test away from the training pixels, try --split blocks:50%"
     elif kind == "fields":
         advice = "to test another place or date, evaluate the run on a second labelled scene"

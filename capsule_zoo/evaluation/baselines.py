@@ -55,8 +55,8 @@ def spectral_baselines(
     subsampled = bool(fitted.sum() < known.sum() or asked.sum() < test.sum())
     if subsampled:
         notice(
-            f"The spectral baselines use a sample: {fitted.sum():,} of {known.sum():,} training pixels "
-            f"and {asked.sum():,} of {test.sum():,} test pixels."
+            f"The spectral baselines use a sample: {fitted.sum():,} of {known.sum():,} training "
+            f"pixels and {asked.sum():,} of {test.sum():,} test pixels."
         )
     trains = fitted[fitted | asked]
     scores = {}

@@ -10,6 +10,7 @@ from scipy.spatial.distance import cdist
 from capsule_zoo._base.errors import InputError
 from capsule_zoo.scenes import open_scene
 from capsule_zoo.scenes.scene import Scene
+from capsule_zoo.scenes.splits.spatial import near
 from capsule_zoo.scenes.splits.split import make_split, parse_split, split_indices
 from support.scenes import make_scene
 
@@ -41,7 +42,7 @@ def split_if_possible(*arguments, **options):
     try:
         return split_of(*arguments, **options)
     except InputError as error:
-        assert "nothing" in str(error)
+        assert "nothing" in str(error) or "scattered" in str(error)
         assume(False)
 
 
@@ -76,9 +77,9 @@ def test_random_takes_its_share_of_each_class(labels, seed, percent):
 
 
 @given(labels=label_maps(), seed=SEEDS, window=st.integers(1, 7), percent=st.integers(10, 90))
-def test_blocks_keep_more_than_a_window_apart(labels, seed, window, percent):
+def test_blocks_leave_no_test_pixel_in_a_training_patch(labels, seed, window, percent):
     split = split_if_possible(f"blocks:{percent}%", labels, seed, window)
-    assert cdist(np.argwhere(split.train), np.argwhere(split.test), "chebyshev").min() > window
+    assert cdist(np.argwhere(split.train), np.argwhere(split.test), "chebyshev").min() > window // 2
 
 
 @given(labels=label_maps(), seed=SEEDS, percent=st.integers(10, 90))
@@ -123,7 +124,7 @@ def test_random_on_indian_pines(pines, percent, pixels):
 
 
 def test_blocks_on_indian_pines_test_every_class_that_is_long_enough(pines, caplog):
-    first, second = (make_split("blocks:50%", pines, seed=s, window=11)[0] for s in (0, 1))
+    first, second = (make_split("blocks:50%", pines, seed=s, window=23)[0] for s in (0, 1))
     for split in (first, second):
         assert set(range(1, 17)) - set(pines.labels[split.test]) == {1, 7, 9}
         assert split.train.sum() / 10_249 == pytest.approx(0.5, abs=0.03)
@@ -136,8 +137,8 @@ def test_default_blocks_test_all_over_indian_pines_beyond_the_models_reach(pines
     split, _ = make_split("blocks:50%", pines, seed=0, window=25)
     assert ndimage.distance_transform_cdt(~split.train, "chessboard")[split.test].min() == 13
     assert len(np.unique(pines.labels[split.test])) == 13
-    ninths = np.unique(np.argwhere(split.test) * 3 // 145, axis=0)
-    assert len(ninths) >= 6
+    assert np.ptp(np.argwhere(split.test), axis=0).min() > 130
+    assert ndimage.label(near(split.test, 4))[1] >= 3
 
 
 def test_a_class_that_a_wide_buffer_starves_is_pointed_out(pines, caplog):

@@ -63,9 +63,9 @@ class ScenePatches:
     def __len__(self) -> int:
         return self._labelled
 
-    def read_centres(self, indices: Tensor) -> Tensor:
-        """Return the (samples, features) of those samples' own pixels, on the CPU."""
-        return self._table[self._centres[indices]].cpu()
+    def read_centres(self) -> Tensor:
+        """Return the (samples, features) of each sample's own pixel, on the CPU."""
+        return self._table[self._centres].cpu()
 
     def adopt_labels(self, taught: Tensor) -> None:
         """Give the unlabelled pixels these class indices, and their share of each epoch."""

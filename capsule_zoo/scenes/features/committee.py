@@ -1,0 +1,143 @@
+"""Small classifiers at every scale, weighed by cross-validation on the training pixels."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from scipy.spatial import KDTree
+from torch import Tensor
+
+from capsule_zoo.scenes.features.learners import Discriminant, KernelRidge
+from capsule_zoo.scenes.features.preprocessing import Preprocessor
+
+FOLDS = 5
+MOST_PIXELS = 1200
+# Neighbours are not independent, so cross-validation counts for at most this many pixels.
+MOST_EVIDENCE = 100
+# The weights start equal, with the force of this many pixels.
+PRIOR_EVIDENCE = 3
+LEAST_WEIGHT = 0.01
+# Over about this many pixels, a member that knows places lets a label count for more.
+PLACE_REACH = 20.0
+# The two ways of dividing a class into folds: at random, and into strips of neighbours.
+SCATTERED, STRIPS = 0, 1
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """Some pixels' (pixels, features), and their (pixels, 2) rows and columns."""
+
+    features: Tensor
+    places: Tensor
+
+    def __getitem__(self, chosen: Tensor) -> "Pixels":
+        return Pixels(self.features[chosen], self.places[chosen])
+
+
+@dataclass(frozen=True)
+class Member:
+    """A learner, and what it sees: one scale's channels times ``metric``, and maybe the places."""
+
+    scale: int
+    learner: Callable[[Tensor, Tensor, Tensor], Discriminant | KernelRidge]
+    metric: Tensor
+    sees_places: bool = False
+
+    def view(self, pixels: Pixels) -> Tensor:
+        """Return the points that its learner takes."""
+        start = self.scale * len(self.metric)
+        points = pixels.features[:, start : start + len(self.metric)] @ self.metric
+        return torch.cat([points, pixels.places.float()], dim=1) if self.sees_places else points
+
+
+def list_members(preprocessor: Preprocessor) -> Iterator[Member]:
+    """Yield the members of each scale, the widest first, as the features are laid out."""
+    axes, spreads, _ = torch.linalg.svd(preprocessor.loadings.cpu(), full_matrices=False)
+    texture = torch.eye(preprocessor.texture)
+    as_bands = torch.block_diag(axes * spreads, texture[:, :0])
+    half_whitened = torch.block_diag(axes * spreads.sqrt(), texture[:, :0])
+    gaussian, laplacian = partial(KernelRidge, power=2), partial(KernelRidge, power=1)
+    for scale in range(len(preprocessor.settings.kept_passes)):
+        # Only at the widest scale is roughness averaged over enough pixels to go by.
+        over_noise = torch.block_diag(
+            preprocessor.noise.cpu().reciprocal().diag(), texture * (scale == 0)
+        )
+        yield Member(scale, Discriminant, as_bands)
+        yield Member(scale, Discriminant, half_whitened)
+        yield Member(scale, gaussian, half_whitened)
+        yield Member(scale, laplacian, over_noise)
+        yield Member(scale, partial(laplacian, reach=PLACE_REACH), over_noise, sees_places=True)
+
+
+def vote(
+    members: list[Member], known: Pixels, labels: Tensor, asked: Pixels, seed: int
+) -> tuple[Tensor, Tensor]:
+    """Return the class index of each ``asked`` pixel, and each member's mean weight in them.
+
+    Near training pixels, the weights come from scattered folds, which measure filling in. Further
+    away they come from strips, which measure new ground, and leave out members that see places.
+    """
+    rng = np.random.default_rng(seed)
+    lots = torch.from_numpy(rng.exponential(size=len(labels))) * labels.bincount()[labels].sqrt()
+    chosen = lots.argsort()[:MOST_PIXELS]
+    known, (classes, labels) = known[chosen], labels[chosen].unique(return_inverse=True)
+    folds = _deal_folds(known.places, labels, rng)
+    fitted = [member.learner(member.view(known), labels, folds) for member in members]
+    held_out = torch.stack([learner.held_out for learner in fitted])
+    sharpness = torch.stack([_fit_sharpness(scores[STRIPS], labels) for scores in held_out])
+    held_out = (sharpness.view(-1, 1, 1, 1) * held_out).softmax(dim=-1)
+    right = held_out[:, :, torch.arange(len(labels)), labels]
+    placeless = torch.tensor([not member.sees_places for member in members])
+    near, far = _fit_weights(right[:, SCATTERED]), torch.zeros(len(members))
+    far[placeless] = _fit_weights(right[placeless, STRIPS])
+    weights = far.lerp(near, _nearness(known.places, folds[SCATTERED], asked.places)[:, None])
+    total = torch.zeros(len(weights), len(classes))
+    for member, learner, sharp, weight in zip(members, fitted, sharpness, weights.T, strict=True):
+        heard = weight > LEAST_WEIGHT
+        scores = sharp * learner(member.view(asked[heard]))
+        total[heard] += weight[heard, None] * scores.softmax(dim=1)
+    return classes[total.argmax(dim=1)], weights.mean(dim=0)
+
+
+def _deal_folds(places: Tensor, labels: Tensor, rng: np.random.Generator) -> Tensor:
+    """Return (2, pixels) fold numbers, ``SCATTERED`` and in ``STRIPS`` across each class."""
+    folds = torch.zeros(2, len(labels), dtype=torch.long)
+    for label in labels.unique():
+        own = (labels == label).nonzero()[:, 0]
+        centred = places[own] - places[own].double().mean(dim=0)
+        along = centred @ torch.linalg.eigh(centred.T @ centred)[1][:, -1]
+        numbers = torch.from_numpy(rng.permutation(FOLDS)[np.arange(len(own)) * FOLDS // len(own)])
+        folds[SCATTERED, own[rng.permutation(len(own))]] = numbers
+        folds[STRIPS, own[along.argsort()]] = numbers
+    return folds
+
+
+def _fit_sharpness(scores: Tensor, labels: Tensor) -> Tensor:
+    """Return the factor on held-out scores under which their softmax fits the labels best."""
+    first, second = scores.topk(2).values.T
+    leads = 2 ** torch.arange(-3, 4.1, 0.5)
+    factors = leads / ((first - second).median() + 1e-9)
+    right = (factors[:, None, None] * scores).softmax(dim=-1)[:, torch.arange(len(labels)), labels]
+    # No one error may cost much, and with few labels the usual lead stays near 2.
+    return factors[((right + 0.02).log().sum(dim=1) - (leads / 2).log().square() / 2).argmax()]
+
+
+def _fit_weights(right: Tensor) -> Tensor:
+    """Mix members, given the (members, pixels) probability of each for the right class, by EM."""
+    members, pixels = right.shape
+    evidence = pixels * MOST_EVIDENCE / (pixels + MOST_EVIDENCE)
+    weights = torch.ones(members)
+    for _ in range(50):
+        credit = weights[:, None] * (right + 0.01)
+        weights = evidence * (credit / credit.sum(dim=0)).mean(dim=1) + PRIOR_EVIDENCE / members
+    return weights / weights.sum()
+
+
+def _nearness(known: Tensor, folds: Tensor, asked: Tensor) -> Tensor:
+    """Return 1 up to twice the median gap that the folds bridged, and 0 from twice the widest."""
+    gaps = [KDTree(known[folds != fold]).query(known[folds == fold])[0] for fold in folds.unique()]
+    bridged = np.sort(np.concatenate(gaps))
+    rank = np.searchsorted(bridged, KDTree(known).query(asked)[0] / 2) / len(bridged)
+    return torch.from_numpy(np.minimum(1, 2 - 2 * rank)).float()
