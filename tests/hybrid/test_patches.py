@@ -22,7 +22,7 @@ PREPROCESSOR = Preprocessor(6, SETTINGS).fit(SCENE, LABELLED)
 
 def samples_of(mask=LABELLED, scene=SCENE, class_ids=CLASS_IDS, **augment):
     settings = AugmentSettings(**augment)
-    return ScenePatches(scene, PREPROCESSOR, mask, class_ids, settings, "cpu")
+    return ScenePatches(scene, PREPROCESSOR, mask, class_ids, settings)
 
 
 def plain_and_varied(indices, **augment):

@@ -42,7 +42,7 @@ def teach(scene, per_class):
         teacher.choose_unlabelled(scene, train, 0),
         AugmentSettings(unlabelled=0.75, min_epoch=400),
     )
-    patches = ScenePatches(scene, preprocessor, train, classes, augment, "cpu", others)
+    patches = ScenePatches(scene, preprocessor, train, classes, augment, others)
     lesson = teacher.teach_patches(patches, preprocessor, 0)
     right = classes[patches.labels] == scene.labels[tuple(patches.places.T)]
     return lesson, right.mean(), patches

@@ -29,7 +29,7 @@ def test_training_reads_a_sample_and_the_training_windows():
     preprocessor = Preprocessor(8, settings).fit(scene, labels > 0)
     assert sum(cube.pixels_read()) < 1.1 * spectra.SAMPLE_PIXELS
     cube.reads.clear()
-    patches = ScenePatches(scene, preprocessor, labels > 0, [1, 2], AugmentSettings(), "cpu")
+    patches = ScenePatches(scene, preprocessor, labels > 0, [1, 2], AugmentSettings())
     assert len(patches) == 60
     assert sum(cube.pixels_read()) <= 60 * 11 * 11
 

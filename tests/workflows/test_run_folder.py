@@ -36,7 +36,13 @@ def test_run_folder_holds_what_is_promised(scene_run):
         ("cuda", "torch"),
     ]
     assert metrics["test"]["overall_accuracy"] > 0.9
-    assert set(metrics["baselines"]) == {"position_only", "svm", "smoothed_svm"}
+    assert set(metrics["baselines"]) == {
+        "position_only",
+        "svm",
+        "smoothed_svm",
+        "lda",
+        "random_forest",
+    }
     assert 0 < metrics["leakage"]["test_pixels_near_training"] <= 1
     assert config["format_version"] == 2
     assert config["routing"]["iterations"] == 3

@@ -146,14 +146,14 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
         labels, seed = np.where(side, self.labels, 0), recipe.train.seed
         is_taught = recipe.augment.unlabelled and not recipe.preprocess.inductive
         if not is_taught or side is not self.split.train:
-            return self._cut_patches(job, labels, recipe.augment)
+            return self._cut_patches(job, labels, recipe.augment).to(job.world.device)
         unlabelled = choose_unlabelled(self.data, side, seed)
         patches = self._cut_patches(job, labels, recipe.augment, unlabelled)
         if unlabelled.any():
             lesson = teach_patches(patches, job.classifier.preprocessor, seed)
             job.classifier.config["chosen"] = asdict(lesson)
             notice(lesson.describe())
-        return patches
+        return patches.to(job.world.device)
 
     def write_split(self, folder: Path) -> None:
         save_split(folder / SPLIT, self.split)
@@ -255,7 +255,8 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
     def sample_test_side(self, job: Job[SceneClassifier], most: int) -> Samples:
         chosen = self.split.test.copy()
         chosen[self.split.test] = np.random.default_rng(0).permutation(self.sizes["test"]) < most
-        return self._cut_patches(job, chosen * job.classifier.class_ids[0], AugmentSettings())
+        labels = chosen * job.classifier.class_ids[0]
+        return self._cut_patches(job, labels, AugmentSettings()).to(job.world.device)
 
     @staticmethod
     def list_outputs(request: PredictRequest) -> list[Output]:
@@ -307,8 +308,8 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
     ) -> ScenePatches:
         """Cut around the pixels that these labels mark. No other label is within reach."""
         scene, preprocessor = replace(self.data, labels=labels), job.classifier.preprocessor
-        ids, device = job.classifier.class_ids, job.world.device
-        return ScenePatches(scene, preprocessor, labels > 0, ids, augment, device, unlabelled)
+        ids = job.classifier.class_ids
+        return ScenePatches(scene, preprocessor, labels > 0, ids, augment, unlabelled)
 
     def _is_relabelled(self, classifier: SceneClassifier, flags: Flags) -> bool:
         """Whether this copy of the run's cube comes with other labels than the run's."""

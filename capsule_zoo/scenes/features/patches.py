@@ -1,6 +1,7 @@
 """Labelled pixels of a scene as samples: features are computed once, patches cut per batch."""
 
 from collections.abc import Iterator, Sequence
+from typing import Self
 
 import numpy as np
 import torch
@@ -38,11 +39,10 @@ class ScenePatches:
         mask: NDArray[np.bool_],
         class_ids: Sequence[int],
         augment: AugmentSettings,
-        device: torch.device | str,
         unlabelled: NDArray[np.bool_] | None = None,
     ) -> None:
         self.augment = augment
-        self.labels = torch.from_numpy(_class_indices(scene, mask, class_ids)).to(device)
+        self.labels = torch.from_numpy(_class_indices(scene, mask, class_ids))
         self._labelled, self._weights = len(self.labels), self._weigh(self.labels)
         radius = preprocessor.settings.window // 2
         pieces, samples, filled = [], [], 0
@@ -56,20 +56,26 @@ class ScenePatches:
         found = np.concatenate(samples)
         found = found[np.lexsort((found[:, 1], found[:, 0], ~mask[found[:, 0], found[:, 1]]))]
         self.places = torch.from_numpy(found[:, :2])
-        self._table = torch.cat(pieces).to(device)
-        self._centres, self._widths = torch.from_numpy(found[:, 2:]).to(device).unbind(1)
-        self._offsets = orientations(2 * radius + 1).to(device)
+        self._table = torch.cat(pieces)
+        self._centres, self._widths = torch.from_numpy(found[:, 2:]).unbind(1)
+        self._offsets = orientations(2 * radius + 1)
 
     def __len__(self) -> int:
         return self._labelled
 
+    def to(self, device: torch.device | str) -> Self:
+        """Move to the training device."""
+        for name in ("labels", "_weights", "_table", "_centres", "_widths", "_offsets"):
+            setattr(self, name, getattr(self, name).to(device))
+        return self
+
     def read_centres(self) -> Tensor:
-        """Return the (samples, features) of each sample's own pixel, on the CPU."""
-        return self._table[self._centres].cpu()
+        """Return the (samples, features) of each sample's own pixel."""
+        return self._table[self._centres]
 
     def adopt_labels(self, taught: Tensor) -> None:
         """Give the unlabelled pixels these class indices, and their share of each epoch."""
-        share, taught = self.augment.unlabelled, taught.to(self.labels.device)
+        share = self.augment.unlabelled
         self._weights = torch.cat([(1 - share) * self._weights, share * self._weigh(taught)])
         self.labels = torch.cat([self.labels, taught])
 

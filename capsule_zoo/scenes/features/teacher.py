@@ -61,7 +61,7 @@ def teach_patches(patches: ScenePatches, preprocessor: Preprocessor, seed: int) 
         list(list_members(preprocessor)),
     )
     known = torch.arange(len(patches.places)) < len(patches)
-    taught, weights = vote(members, pixels[known], patches.labels.cpu(), pixels[~known], seed)
+    taught, weights = vote(members, pixels[known], patches.labels, pixels[~known], seed)
     patches.adopt_labels(taught)
     shares = torch.tensor([member.scale for member in members]).bincount(weights).flip(0)
     settings = preprocessor.settings
