@@ -8,7 +8,7 @@ import torch
 
 import capsule_zoo as cz
 from capsule_zoo.estimator.images import ImageLayout
-from capsule_zoo.evaluation.baselines import svm_baselines
+from capsule_zoo.evaluation.baselines import spectral_baselines
 from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
 from capsule_zoo.scenes.features.spectra import draw_sample
 from capsule_zoo.scenes.transfer.training_scene import measure_covariance
@@ -57,7 +57,7 @@ def test_the_band_covariance_stays(faulty):
 def test_the_svms_stay_right_elsewhere(faulty):
     test = (CLEAN.labels > 0) & ~TRAIN
     test[20] = False
-    found, expected = (svm_baselines(s, s.labels, TRAIN, test, 0) for s in (faulty, CLEAN))
+    found, expected = (spectral_baselines(s, s.labels, TRAIN, test, 0) for s in (faulty, CLEAN))
     for name, result in found.items():
         assert result["overall_accuracy"] > expected[name]["overall_accuracy"] - 0.01
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from scipy.spatial import KDTree
 from torch import Tensor
+from torch.nn import functional as F
 
 from capsule_zoo.scenes.features.learners import Discriminant, KernelRidge
 from capsule_zoo.scenes.features.preprocessing import Preprocessor
@@ -18,7 +19,10 @@ MOST_PIXELS = 1200
 MOST_EVIDENCE = 100
 # The weights start equal, with the force of this many pixels.
 PRIOR_EVIDENCE = 3
-LEAST_WEIGHT = 0.01
+# A class's own errors then count for at most this many of its pixels, each with this force.
+MOST_CLASS_EVIDENCE = 20
+CLASS_FORCE = 3.0
+LEAST_WEIGHT = 0.005
 # Over about this many pixels, a member that knows places lets a label count for more.
 PLACE_REACH = 20.0
 # The two ways of dividing a class into folds: at random, and into strips of neighbours.
@@ -58,7 +62,6 @@ def list_members(preprocessor: Preprocessor) -> Iterator[Member]:
     texture = torch.eye(preprocessor.texture)
     as_bands = torch.block_diag(axes * spreads, texture[:, :0])
     half_whitened = torch.block_diag(axes * spreads.sqrt(), texture[:, :0])
-    gaussian, laplacian = partial(KernelRidge, power=2), partial(KernelRidge, power=1)
     for scale in range(len(preprocessor.settings.kept_passes)):
         # Only at the widest scale is roughness averaged over enough pixels to go by.
         over_noise = torch.block_diag(
@@ -66,9 +69,10 @@ def list_members(preprocessor: Preprocessor) -> Iterator[Member]:
         )
         yield Member(scale, Discriminant, as_bands)
         yield Member(scale, Discriminant, half_whitened)
-        yield Member(scale, gaussian, half_whitened)
-        yield Member(scale, laplacian, over_noise)
-        yield Member(scale, partial(laplacian, reach=PLACE_REACH), over_noise, sees_places=True)
+        for power in (1, 2):
+            learner = partial(KernelRidge, power=power)
+            yield Member(scale, learner, over_noise)
+            yield Member(scale, partial(learner, reach=PLACE_REACH), over_noise, sees_places=True)
 
 
 def vote(
@@ -77,28 +81,34 @@ def vote(
     """Return the class index of each ``asked`` pixel, and each member's mean weight in them.
 
     Near training pixels, the weights come from scattered folds, which measure filling in. Further
-    away they come from strips, which measure new ground, and leave out members that see places.
+    away the strips count too, which measure new ground, and members that see places are left out.
     """
-    rng = np.random.default_rng(seed)
-    lots = torch.from_numpy(rng.exponential(size=len(labels))) * labels.bincount()[labels].sqrt()
+    rng, sizes = np.random.default_rng(seed), labels.bincount()
+    lots = torch.from_numpy(rng.exponential(size=len(labels))) * sizes[labels].sqrt()
     chosen = lots.argsort()[:MOST_PIXELS]
-    known, (classes, labels) = known[chosen], labels[chosen].unique(return_inverse=True)
+    known = known[chosen]
+    classes, labels, sampled = labels[chosen].unique(return_inverse=True, return_counts=True)
     folds = _deal_folds(known.places, labels, rng)
     fitted = [member.learner(member.view(known), labels, folds) for member in members]
     held_out = torch.stack([learner.held_out for learner in fitted])
     sharpness = torch.stack([_fit_sharpness(scores[STRIPS], labels) for scores in held_out])
     held_out = (sharpness.view(-1, 1, 1, 1) * held_out).softmax(dim=-1)
-    right = held_out[:, :, torch.arange(len(labels)), labels]
+
     placeless = torch.tensor([not member.sees_places for member in members])
-    near, far = _fit_weights(right[:, SCATTERED]), torch.zeros(len(members))
-    far[placeless] = _fit_weights(right[placeless, STRIPS])
-    weights = far.lerp(near, _nearness(known.places, folds[SCATTERED], asked.places)[:, None])
-    total = torch.zeros(len(weights), len(classes))
-    for member, learner, sharp, weight in zip(members, fitted, sharpness, weights.T, strict=True):
-        heard = weight > LEAST_WEIGHT
-        scores = sharp * learner(member.view(asked[heard]))
-        total[heard] += weight[heard, None] * scores.softmax(dim=1)
-    return classes[total.argmax(dim=1)], weights.mean(dim=0)
+    finest = torch.tensor([member.scale == members[-1].scale for member in members])
+    near = _fit_weights(held_out[:, [SCATTERED]], labels, finest)
+    far = torch.zeros_like(near)
+    far[placeless] = _fit_weights(held_out[placeless], labels, finest[placeless])
+    nearness = _measure_nearness(known.places, folds[SCATTERED], asked.places)
+
+    total = torch.zeros(len(nearness), len(classes))
+    for index, member in enumerate(members):
+        weights = far[index].lerp(near[index], nearness[:, None])
+        heard = weights.amax(dim=1) > LEAST_WEIGHT
+        scores = sharpness[index] * fitted[index](member.view(asked[heard]))
+        total[heard] += weights[heard] * scores.softmax(dim=1)
+    total *= sizes[classes] / sampled  # The sample favoured small classes.
+    return classes[total.argmax(dim=1)], far.lerp(near, nearness.mean()).mean(dim=1)
 
 
 def _deal_folds(places: Tensor, labels: Tensor, rng: np.random.Generator) -> Tensor:
@@ -124,18 +134,26 @@ def _fit_sharpness(scores: Tensor, labels: Tensor) -> Tensor:
     return factors[((right + 0.02).log().sum(dim=1) - (leads / 2).log().square() / 2).argmax()]
 
 
-def _fit_weights(right: Tensor) -> Tensor:
-    """Mix members, given the (members, pixels) probability of each for the right class, by EM."""
-    members, pixels = right.shape
+def _fit_weights(held_out: Tensor, labels: Tensor, finest: Tensor) -> Tensor:
+    """Return (members, classes) weights from (members, ways, pixels, classes) probabilities.
+
+    One mixture is fitted to all classes, by EM. Each class then starts half from that and half from
+    the ``finest`` members, so that fields cannot outvote a thin one, and follows its errors.
+    """
+    members, _, pixels, _ = held_out.shape
+    right = held_out[:, :, torch.arange(pixels), labels].flatten(1)
     evidence = pixels * MOST_EVIDENCE / (pixels + MOST_EVIDENCE)
     weights = torch.ones(members)
     for _ in range(50):
         credit = weights[:, None] * (right + 0.01)
         weights = evidence * (credit / credit.sum(dim=0)).mean(dim=1) + PRIOR_EVIDENCE / members
-    return weights / weights.sum()
+    start = weights / weights.sum() + finest / finest.sum()
+    errors = (held_out - F.one_hot(labels)).square().sum(dim=2).mean(dim=1)
+    errors *= MOST_CLASS_EVIDENCE / (MOST_CLASS_EVIDENCE + labels.bincount())
+    return (start.log()[:, None] - CLASS_FORCE * errors).softmax(dim=0)
 
 
-def _nearness(known: Tensor, folds: Tensor, asked: Tensor) -> Tensor:
+def _measure_nearness(known: Tensor, folds: Tensor, asked: Tensor) -> Tensor:
     """Return 1 up to twice the median gap that the folds bridged, and 0 from twice the widest."""
     gaps = [KDTree(known[folds != fold]).query(known[folds == fold])[0] for fold in folds.unique()]
     bridged = np.sort(np.concatenate(gaps))

@@ -28,7 +28,7 @@ class HybridCapsNet(CapsuleNetwork):
     presets = {
         "frontend": {
             "conv3d": {"channels": 192, "kernel_size": 1},
-            "conv": {"channels": (128, 128), "kernel_size": (3, 1), "batch_norm": True},
+            "conv": {"channels": (128,), "kernel_size": (3,), "batch_norm": True},
         },
         # With about one child per class, each Gaussian would collapse onto a single vote.
         "routing": {"em": {"variance_floor": 0.5}},
