@@ -240,7 +240,10 @@ def test_different_windows_get_the_same_blocks(data, tmp_path):
     narrow, wide = sorted(tmp_path.glob("*/seed-0"))
     assert result.summary["same_splits"]
     assert training_pixels(narrow) == training_pixels(wide)
-    assert yaml.safe_load((narrow / "config.yaml").read_text())["data"]["buffer"] >= 5
+    assert (
+        yaml.safe_load((narrow / "config.yaml").read_text())["data"]["buffer"]
+        == cz.load(wide).input_shape[1] // 2
+    )
 
 
 def test_models_that_would_resize_pictures_differently_get_the_same_ones(tmp_path):
