@@ -47,7 +47,7 @@ def shuffle_blocks(train: NDArray[np.bool_], side: int, rng: np.random.Generator
 
     A small labelled area of a large scene is then well represented among the first few.
     """
-    grid = list(blocks(*train.shape[:2], side))
+    grid = list(blocks(len(train), train.shape[1], side))
     trained = np.array([train[block].any() for block in grid])
     turn = np.empty(len(grid))
     for kind in (trained, ~trained):

@@ -47,7 +47,7 @@ def choose_unlabelled(scene: Scene, train: Mask, seed: int) -> Mask:
     chosen, tiles = np.zeros_like(train), 0
     for tile in shuffle_blocks(train, tile_side(scene), rng):
         chosen[tile] = scene.valid(scene.read(*tile)) & ~train[tile]
-        tiles += chosen[tile].any()
+        tiles += bool(chosen[tile].any())
         if tiles == MOST_TILES:
             break
     chosen[chosen] = rng.permutation(int(chosen.sum())) < MOST_TAUGHT
