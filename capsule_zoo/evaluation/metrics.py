@@ -10,8 +10,6 @@ from capsule_zoo._base.text import class_name
 
 Score = dict[str, Any]
 
-FIGURES = {"overall_accuracy": "OA %", "average_accuracy": "AA %", "kappa": "Kappa x100"}
-
 
 def score(
     true_ids: ArrayLike, predicted_ids: ArrayLike, class_names: Mapping[int, str] = {}

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from capsule_zoo.evaluation.metrics import FIGURES, Score
-
+FIGURES = {"overall_accuracy": "OA %", "average_accuracy": "AA %", "kappa": "Kappa x100"}
 BASELINE_TITLES = {
     "position_only": "Position only",
     "svm": "Per-pixel SVM",
@@ -16,7 +15,7 @@ BASELINE_TITLES = {
 _LEAST_LEAD = 0.005
 
 
-def list_scores(metrics: Mapping[str, Any]) -> dict[str, Score]:
+def list_scores(metrics: Mapping[str, Any]) -> dict[str, Any]:
     """Return every score of a tested run by its title: the model's first, then the baselines'."""
     scores = {metrics["model"]: metrics["test"]}
     for key, score in _find_further_scores(metrics).items():
@@ -47,7 +46,7 @@ def describe_better_baseline(model: str, figures: Mapping[str, Any]) -> str:
     )
 
 
-def _find_further_scores(metrics: Mapping[str, Any]) -> dict[str, Score]:
+def _find_further_scores(metrics: Mapping[str, Any]) -> dict[str, Any]:
     """Return the model's scores besides ``test``: with a refiner, and on further test sets."""
     others = {k: v for k, v in metrics.items() if k != "test" and isinstance(v, Mapping)}
-    return {key: dict(score) for key, score in others.items() if "overall_accuracy" in score}
+    return {key: score for key, score in others.items() if "overall_accuracy" in score}

@@ -8,9 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from capsule_zoo._base.text import as_spreadsheet_text
-from capsule_zoo.evaluation.metrics import FIGURES
 from capsule_zoo.evaluation.paired import CONFIDENCE
-from capsule_zoo.evaluation.scoreboard import BASELINE_TITLES
+from capsule_zoo.evaluation.scoreboard import BASELINE_TITLES, FIGURES
 
 Summary = Mapping[str, Any]
 

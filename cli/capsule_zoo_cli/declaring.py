@@ -12,7 +12,7 @@ from typer.models import CommandInfo
 from capsule_zoo._base.errors import InputError, RunError, logger
 from capsule_zoo.registry.config import parse_assignments
 from capsule_zoo.training.interrupts import stop_on_termination
-from capsule_zoo_cli.console import tell
+from capsule_zoo_cli.console import tell, wants_json
 
 Parameter = inspect.Parameter
 Command = Callable[..., None]
@@ -89,7 +89,7 @@ class _NoticeHandler(logging.Handler):
 
 
 def _run(command: Command, arguments: dict[str, Any]) -> None:
-    handler = _NoticeHandler()
+    handler, earlier = _NoticeHandler(), wants_json.set(arguments.pop("json", False))
     logger.addHandler(handler)
     try:
         with stop_on_termination():
@@ -104,3 +104,4 @@ def _run(command: Command, arguments: dict[str, Any]) -> None:
         raise typer.Exit(getattr(stop, "exit_code", 130)) from None
     finally:
         logger.removeHandler(handler)
+        wants_json.reset(earlier)

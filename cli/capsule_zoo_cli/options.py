@@ -16,7 +16,7 @@ def set_option(text: str) -> Parameter:
     return option("--set", "KEY=VALUE", f"{text}; repeatable.", list[str], name="options")
 
 
-JSON = switch("--json", "Print the result as one JSON document.", name="as_json", default=False)
+JSON = switch("--json", "Print the result as one JSON document.")
 FORCE = switch("--force", "Replace earlier output of capsule-zoo; never another file.")
 
 DATA, DATA_DIR, *SPLITTING = in_panel(

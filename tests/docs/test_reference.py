@@ -16,7 +16,7 @@ from capsule_zoo.scenes.features.preprocessing import PreprocessSettings
 from capsule_zoo.sources.opening import DataSettings
 from capsule_zoo.testing import check_component
 from capsule_zoo.training.settings import TrainSettings
-from capsule_zoo.workflows.catalogue import option_rows
+from capsule_zoo_cli.commands.components import option_rows
 from capsule_zoo_cli.main import app
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -29,7 +29,7 @@ from capsule_zoo.reports.pages.run import write_run_report
 from capsule_zoo.reports.pages.scene_exhibits import choose_shown_pixels, lay_out_scene
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.splits.split import Split
-from capsule_zoo_cli.commands.training import print_metrics
+from capsule_zoo_cli.commands.runs import print_metrics
 from support.scenes import make_scene
 
 

@@ -1,5 +1,6 @@
 """``list``, ``info``, ``build``, ``check`` and ``new-plugin``."""
 
+import json
 import shlex
 from collections import Counter
 from dataclasses import asdict
@@ -9,10 +10,11 @@ from typing import Any
 import typer
 
 from capsule_zoo._base.errors import InputError
-from capsule_zoo.registry import KINDS, canonical, list_components, require_kind
-from capsule_zoo.workflows.catalogue import describe_component, list_catalogue
+from capsule_zoo.registry import KINDS, canonical, entries, find, list_components, require_kind
+from capsule_zoo.registry.docstrings import description
+from capsule_zoo.registry.options import REQUIRED, describe, options_of
 from capsule_zoo_cli import options as shared
-from capsule_zoo_cli.console import format_shape, print_json, print_table, say, tell
+from capsule_zoo_cli.console import format_shape, offer_json, print_table, say, tell
 from capsule_zoo_cli.declaring import Commands, argument, option
 
 commands = Commands("Components")
@@ -24,35 +26,32 @@ _STYLES = {"passed": "green", "failed": "red", "warning": "yellow", "skipped": "
 
 
 @commands.add("list", _ANY_KIND, shared.JSON)
-def list_installed(as_json: bool, kind: str | None = None) -> None:
+def list_installed(kind: str | None = None) -> None:
     """List the installed components."""
-    found = list_catalogue(kind)
-    if as_json:
-        print_json(found)
-        return
-    for name, rows in found.items():
-        cells = ((row["name"], row["provider"], row["summary"]) for row in rows)
-        print_table((name.capitalize(), "Provider", "What it is"), cells, text_columns=3)
+    found = {}
+    for each in KINDS if kind is None else [require_kind(kind)]:
+        rows = [(name, entry.provider, entry.summary()) for name, entry in entries(each).items()]
+        print_table((each.capitalize(), "Provider", "What it is"), rows, text_columns=3)
+        found[each] = [dict(zip(("name", "provider", "summary"), row, strict=True)) for row in rows]
+    offer_json(found)
 
 
 @commands.add("info", _KIND, _NAME, shared.JSON)
-def info(kind: str, name: str, as_json: bool) -> None:
+def info(kind: str, name: str) -> None:
     """Show a component's formula, source, options and defaults."""
-    found = describe_component(kind, name)
-    if as_json:
-        print_json(found)
-        return
-    say("{kind} {name}, from {provider} {version}".format(**found), style="bold")
-    say(f"\n{found['description'].replace('``', '')}\n")
-    if found["declares"]:
-        say("; ".join(f"{key}: {_plain(value)}" for key, value in found["declares"].items()) + "\n")
-    if not found["options"]:
+    entry = find(kind, name)
+    kind, cls = entry.kind, entry.load()
+    text, declared, options = description(cls), _list_declarations(kind, cls), option_rows(cls)
+    origin = {key: getattr(entry, key) for key in ("kind", "name", "provider", "version")}
+    offer_json(origin | {"description": text, "declares": declared, "options": options})
+    say("{kind} {name}, from {provider} {version}".format(**origin), style="bold")
+    say(f"\n{text.replace('``', '')}\n")
+    if declared:
+        say("; ".join(f"{key}: {_plain(value)}" for key, value in declared.items()) + "\n")
+    if not options:
         say("It has no options.")
         return
-    rows = [
-        (f"{found['kind']}.{row['name']}", _plain(row["default"]), row["type"], row["help"])
-        for row in found["options"]
-    ]
+    rows = [(f"{kind}.{o['name']}", _plain(o["default"]), o["type"], o["help"]) for o in options]
     print_table(("--set", "Default", "Takes", "Meaning"), rows, text_columns=4)
 
 
@@ -69,14 +68,12 @@ def info(kind: str, name: str, as_json: bool) -> None:
     shared.FORCE,
     shared.JSON,
 )
-def build(as_json: bool, **arguments: Any) -> None:
+def build(**arguments: Any) -> None:
     """Assemble a model, run one batch, and show its layers, shapes and parameters."""
     from capsule_zoo.workflows.build import build
 
     summary = build(**arguments)
-    if as_json:
-        print_json(summary)
-        return
+    offer_json(summary)
     parts = ", ".join(f"{kind} {name}" for kind, name in summary["components"].items())
     say(f"{summary['model']}: {parts}\n", style="bold")
     rows = [("input", "", format_shape(summary["input_shape"]), "")]
@@ -99,7 +96,7 @@ def build(as_json: bool, **arguments: Any) -> None:
     option("--skip", "CHECK", "A check whose rule it breaks on purpose; repeatable.", list[str]),
     shared.JSON,
 )
-def check(kind: str, name: str, as_json: bool, **arguments: Any) -> None:
+def check(kind: str, name: str, **arguments: Any) -> None:
     """Run the conformance checks on a component. Exits with 1 if any fails."""
     from capsule_zoo.testing import ConformanceError, check_component
 
@@ -112,15 +109,13 @@ def check(kind: str, name: str, as_json: bool, **arguments: Any) -> None:
     except ConformanceError as error:
         results = error.results
     counts = Counter(result.status for result in results)
-    if as_json:
-        checks = [asdict(result) for result in results]
-        print_json({"kind": kind, "name": name, "passed": not counts["failed"], "checks": checks})
-    else:
-        for result in results:
-            line = f"{result.status:8}{result.name}"
-            say(f"{line}: {result.detail}" if result.detail else line, style=_STYLES[result.status])
-        tally = ", ".join(f"{count} {status}" for status, count in counts.items())
-        say(f"\n{kind} {name}: {tally}", style="bold")
+    checks = [asdict(result) for result in results]
+    offer_json({"kind": kind, "name": name, "passed": not counts["failed"], "checks": checks})
+    for result in results:
+        line = f"{result.status:8}{result.name}"
+        say(f"{line}: {result.detail}" if result.detail else line, style=_STYLES[result.status])
+    tally = ", ".join(f"{count} {status}" for status, count in counts.items())
+    say(f"\n{kind} {name}: {tally}", style="bold")
     if counts["failed"]:
         raise typer.Exit(1)
 
@@ -142,6 +137,27 @@ def new_plugin(kind: str, name: str, out: Path | None = None, force: bool = Fals
     place = shlex.quote(str(folder) if folder.is_absolute() else f"./{folder}")
     tell(f"Next:\n  pip install -e {place}")
     tell(f"  capsule-zoo check {canonical(kind)} {canonical(name)}")
+
+
+def option_rows(cls: type) -> list[dict[str, Any]]:
+    """Return the name, allowed values, default and help of each option of a class, for JSON."""
+    rows = []
+    for each in options_of(cls).values():
+        default = "required" if each.default is REQUIRED else each.default
+        kind = describe(each.annotation)
+        rows.append({"name": each.name, "type": kind, "default": default, "help": each.help})
+    return list(json.loads(json.dumps(rows, default=repr), parse_constant=lambda c: str(float(c))))
+
+
+def _list_declarations(kind: str, cls: Any) -> dict[str, Any]:
+    if kind == "routing":
+        from capsule_zoo.layers.routed import has_fast_path
+
+        declared = {"squash": cls.default_squash, "loss": cls.default_loss}
+        return declared | {"competition": cls.competition, "fused kernels": has_fast_path(cls)}
+    if kind == "squash":
+        return {"lengths below 1": cls.bounded}
+    return dict(cls.defaults) if kind == "model" else {}
 
 
 def _plain(value: object) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from capsule_zoo.registry import load_component
 from capsule_zoo_cli import options as shared
-from capsule_zoo_cli.console import format_shape, print_json, print_table, say, tell
+from capsule_zoo_cli.console import format_shape, offer_json, print_table, say, tell
 from capsule_zoo_cli.declaring import Commands, argument
 
 commands = Commands("Data")
@@ -21,14 +21,12 @@ _READING = (*shared.READING_LABELS, *shared.READING_CUBE, shared.DATA_DIR)
     *_READING,
     shared.JSON,
 )
-def inspect(file: str, as_json: bool, data_dir: Path | None = None, **reading: Any) -> None:
+def inspect(file: str, data_dir: Path | None = None, **reading: Any) -> None:
     """Show what is in a file and how it will be read."""
     from capsule_zoo.scenes import ReadOptions, inspect_scene
 
     found = inspect_scene(file, ReadOptions(**reading), data_dir=data_dir)
-    if as_json:
-        print_json(found)
-        return
+    offer_json(found)
     for title, text in _list_facts(found):
         say(f"{title:<13}{text}")
     say()
@@ -60,10 +58,8 @@ def convert(
     options = ReadOptions(**reading)
     scene = convert_scene(source, destination, options, data_dir=data_dir, force=force)
     rows, cols, bands = scene.shape
-    labels = (
-        "no labels" if scene.labels is None else f"{(scene.labels > 0).sum():,} labelled pixels"
-    )
-    say(f"Wrote {destination}: {rows} rows x {cols} cols x {bands} bands, {labels}.")
+    count = "no labels" if scene.labels is None else f"{(scene.labels > 0).sum():,} labelled pixels"
+    say(f"Wrote {destination}: {rows} rows x {cols} cols x {bands} bands, {count}.")
 
 
 @commands.add("fetch", argument("name", "From `capsule-zoo list dataset`."), shared.DATA_DIR)

@@ -5,9 +5,8 @@ from typing import Any
 import typer
 
 from capsule_zoo_cli import options as shared
-from capsule_zoo_cli.console import print_json, print_table, say
+from capsule_zoo_cli.console import call_with_progress, offer_json, print_table, say
 from capsule_zoo_cli.declaring import Commands, argument, option, switch
-from capsule_zoo_cli.progress import call_with_progress
 
 commands = Commands("This machine")
 
@@ -42,14 +41,12 @@ _BASELINES = {
     shared.DEVICE,
     shared.JSON,
 )
-def bench(as_json: bool, **arguments: Any) -> None:
+def bench(**arguments: Any) -> None:
     """Measure this machine's speed and memory, backend by backend, beside plain torch."""
     from capsule_zoo.benchmarking.bench import bench
 
     result = call_with_progress(bench, arguments)
-    if as_json:
-        print_json(result)
-        return
+    offer_json(result)
     machine, rows, suite = result["machine"], result["rows"], arguments["suite"]
     say(f"{machine['name']} ({machine['detail']}), torch {machine['torch']}, float32", style="bold")
     say(f"Best matrix product (GEMM): {machine['gemm_gflops']:,.0f} GFLOP/s")
@@ -60,7 +57,7 @@ def bench(as_json: bool, **arguments: Any) -> None:
 
 
 @commands.add("doctor", shared.JSON)
-def doctor(as_json: bool) -> None:
+def doctor() -> None:
     """Show versions and devices, check every backend, and name plugins that fail to load.
 
     Exits with 1 if a kernel fails its check.
@@ -68,12 +65,25 @@ def doctor(as_json: bool) -> None:
     from capsule_zoo.benchmarking.doctor import diagnose
 
     found = diagnose()
-    if as_json:
-        print_json(found)
-    else:
-        _print_diagnosis(found)
+    offer_json(found)
+    versions = [(name, version or "none") for name, version in found["versions"].items()]
+    print_table(("Package", "Version"), versions, text_columns=2)
+    devices = [(d["device"], f"{d['name']} ({d['detail']})", d["auto"]) for d in found["devices"]]
+    print_table(("Device", "What it is", "auto trains on"), devices, text_columns=3)
+    checks = [
+        (f"{c['kernel']} {c['variant']}".rstrip(), c["device"], c["status"], c["detail"])
+        for c in found["checks"]
+    ]
+    print_table(("Kernel", "Device", "Self-check", "Detail"), checks, text_columns=4)
+    for plugin in found["broken_plugins"]:
+        say(plugin["error"], style="yellow")
+    if not found["broken_plugins"]:
+        say("Every installed plugin loads.")
     if not found["passed"]:
+        advice = "For routing, pass --backend with one that passed; CAPSULE_ZOO_ISA=portable turns"
+        say(f"A kernel failed its check. {advice} the convolution kernels off.", style="red")
         raise typer.Exit(1)
+    say("Every kernel that can run here matches float64.", style="green")
 
 
 def _print_case(rows: list[dict[str, Any]], suite: str) -> None:
@@ -94,24 +104,3 @@ def _print_case(rows: list[dict[str, Any]], suite: str) -> None:
     for row in rows:
         if row["skipped"]:
             say(f"Skipped {row['backend']} at batch {row['batch']}: {row['skipped']}")
-
-
-def _print_diagnosis(found: dict[str, Any]) -> None:
-    versions = [(name, version or "none") for name, version in found["versions"].items()]
-    print_table(("Package", "Version"), versions, text_columns=2)
-    devices = [(d["device"], f"{d['name']} ({d['detail']})", d["auto"]) for d in found["devices"]]
-    print_table(("Device", "What it is", "auto trains on"), devices, text_columns=3)
-    checks = [
-        (f"{c['kernel']} {c['variant']}".rstrip(), c["device"], c["status"], c["detail"])
-        for c in found["checks"]
-    ]
-    print_table(("Kernel", "Device", "Self-check", "Detail"), checks, text_columns=4)
-    for plugin in found["broken_plugins"]:
-        say(plugin["error"], style="yellow")
-    if not found["broken_plugins"]:
-        say("Every installed plugin loads.")
-    if found["passed"]:
-        say("Every kernel that can run here matches float64.", style="green")
-        return
-    advice = "For routing, pass --backend with one that passed; CAPSULE_ZOO_ISA=portable turns"
-    say(f"A kernel failed its check. {advice} the convolution kernels off.", style="red")
