@@ -94,7 +94,8 @@ class FastConv2d(nn.Conv2d):
             and self.kernel_size[0] >= MIN_FUSED_KERNEL
             and channels >= MIN_FUSED_CHANNELS
             and batch * channels * height * width >= MIN_FUSED_OUTPUTS
-            # Hooks, which pruning also uses, run only when the layer itself is called.
+            # A subclass's forward, and hooks such as pruning's, run only if the layer is called.
+            and type(self).forward is FastConv2d.forward
             and not (self._forward_hooks or self._forward_pre_hooks)
             and not (self._backward_hooks or self._backward_pre_hooks)
         )

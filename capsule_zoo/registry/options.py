@@ -22,6 +22,7 @@ from capsule_zoo.registry.docstrings import argument_help
 REQUIRED: Any = inspect.Parameter.empty
 
 _T = TypeVar("_T")
+_UNFIT = (TypeError, ValueError, KeyError, OverflowError)
 _YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
@@ -82,7 +83,7 @@ def convert_option(value: Any, annotation: Any, name: str) -> Any:
     """Return ``value``, which may be text as typed, as the annotated type."""
     try:
         return _convert(value, annotation)
-    except (TypeError, ValueError, KeyError, OverflowError):
+    except _UNFIT:
         raise InputError(f"{name} must be {describe(annotation)}, but got {value!r}.") from None
 
 
@@ -163,16 +164,14 @@ def _convert_union(value: Any, members: tuple[Any, ...]) -> Any:
     # Text converts from almost anything, so it is tried last.
     for member in sorted(members, key=lambda member: member is str):
         if member is not type(None):
-            with suppress(TypeError, ValueError, KeyError):
+            with suppress(*_UNFIT):
                 return _convert(value, member)
     raise TypeError(value)
 
 
 def _convert_sequence(value: Any, annotation: Any) -> Sequence[Any]:
-    if isinstance(value, str):
-        text = value.strip().replace("(", "[").replace(")", "]")
-        value = parse_value(text if text.startswith("[") else f"[{text.replace(';', ',')}]")
-    if value is None or isinstance(value, Mapping):
+    value = _parse_list(value.strip()) if isinstance(value, str) else value
+    if value is None or isinstance(value, str | Mapping):
         raise TypeError(value)
     items = list(value) if isinstance(value, Sequence) else [value]
     kinds = typing.get_args(annotation) or (Any,)
@@ -180,6 +179,14 @@ def _convert_sequence(value: Any, annotation: Any) -> Sequence[Any]:
         kinds = kinds[:1] * len(items)
     converted = [_convert(item, kind) for item, kind in zip(items, kinds, strict=True)]
     return converted if (typing.get_origin(annotation) or annotation) is list else tuple(converted)
+
+
+def _parse_list(text: str) -> Any:
+    if text.startswith(("(", "[(")):
+        text = text.replace("(", "[").replace(")", "]")
+    if ";" in text and not text.startswith("["):  # Its commas may be decimal marks.
+        return [item.strip() for item in text.split(";") if item]
+    return parse_value(text if text.startswith("[") else f"[{text}]")
 
 
 def _convert_number(value: Any, kind: type) -> int | float:

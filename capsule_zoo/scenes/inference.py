@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from capsule_zoo._base.errors import InputError
-from capsule_zoo.models.model import Model
+from capsule_zoo._base.errors import InputError, notice
+from capsule_zoo.models.model import Model, scan_matches_forward
 from capsule_zoo.scenes.features.preprocessing import Preprocessor
 from capsule_zoo.scenes.features.smoothing import crop
 from capsule_zoo.scenes.scene import Scene
@@ -67,11 +67,15 @@ def score_tiles(
     model does. The scores are the same, for far more work.
     """
     network.eval()
+    scans = network.can_scan
+    if scans and not patchwise and not scan_matches_forward(network, preprocessor.mean.device):
+        notice("The model's scan differs from its forward, so the scene goes patch by patch.")
+        scans = False
     reach = network.input_shape[1] // 2 + preprocessor.margin
     for block, stored in zip(tiles, read_each(scene, tiles, reach), strict=True):
         reduced, has_data = _project(scene, preprocessor, stored)
         valid = crop(has_data, reach)[0, ..., 0]
-        scores = _score(preprocessor, network, reduced, has_data, valid, patchwise)
+        scores = _score(preprocessor, network, reduced, has_data, valid, patchwise, scans)
         tile = Tile(*block, scores.cpu().numpy(), valid.cpu().numpy())
         _require_finite(scene, tile)
         yield tile
@@ -122,6 +126,7 @@ def _score(
     has_data: Tensor,
     valid: Tensor,
     patchwise: bool,
+    scans: bool,
 ) -> Tensor:
     scores = reduced.new_zeros(*valid.shape, network.num_classes)
     if not valid.any():
@@ -132,7 +137,7 @@ def _score(
         )
         return scores
     features = preprocessor.smoothed(reduced, has_data)
-    if network.can_scan:
+    if scans:
         return torch.where(valid[..., None], network.scan(features).float(), scores)
     scores[valid] = _by_patch(
         lambda batch: network(batch.permute(0, 3, 1, 2)).scores, valid, features.permute(0, 2, 3, 1)

@@ -164,6 +164,15 @@ def test_rectified_runs_hooks():
     assert not layer.rectified(images).any()
 
 
+def test_rectified_runs_a_subclasses_forward():
+    class Negated(FastConv2d):
+        def forward(self, images):
+            return -super().forward(images)
+
+    layer, images = Negated(1, 128, 9), torch.rand(24, 1, 28, 28)
+    assert torch.equal(layer.rectified(images), layer(images).relu())
+
+
 def test_compiles_as_one_graph_for_any_batch(calls):
     stack = Stack()
     compiled = torch.compile(stack, fullgraph=True, backend="aot_eager")

@@ -115,6 +115,11 @@ def test_written_values_read_back_unchanged(tmp_path, value):
         ("8,16", tuple[int, ...], (8, 16)),
         ("(1, 28, 28)", tuple[int, int, int], (1, 28, 28)),
         (8, tuple[int, ...], (8,)),
+        ("0,5; 0,25", tuple[float, ...], (0.5, 0.25)),
+        ("8;16", tuple[int, ...], (8, 16)),
+        ("relu(a),b", list[str], ["relu(a)", "b"]),
+        ("((1, 2), (3, 4))", tuple[tuple[int, int], ...], ((1, 2), (3, 4))),
+        ("inf", int | float, float("inf")),
         ("[]", tuple[int, ...], ()),
         ("One_Cycle", Literal["one-cycle", "constant"], "one-cycle"),
     ],
@@ -133,6 +138,7 @@ def test_typed_text_becomes_the_annotated_value(typed, annotation, expected):
         (True, int),
         ("maybe", bool),
         ("1,2", tuple[int, int, int]),
+        ("[a, b", list[str]),
     ],
 )
 def test_text_of_another_type_is_refused(typed, annotation):

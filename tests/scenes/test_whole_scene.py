@@ -70,11 +70,12 @@ def test_a_trained_run(scene_run):
     ],
     ids=["strided", "stored-votes", "raw-bands", "hybridsn"],
 )
-def test_other_models(name, options, preprocess):
+def test_other_models(name, options, preprocess, caplog):
     scene = make_scene(10, 15)
     classifier = classifier_for(scene, name, options, **preprocess)
     assert classifier.network.can_scan
     assert assert_both_paths_match_the_model(classifier, scene).std(axis=(0, 1)).max() > 2e-3
+    assert "patch by patch" not in caplog.text
 
 
 def test_a_front_end_that_cannot_slide_goes_patch_by_patch():
@@ -89,6 +90,32 @@ def test_a_front_end_that_cannot_slide_goes_patch_by_patch():
     scene = make_scene(10, 15)
     classifier = classifier_for(scene, options=SMALL | {"frontend": Padded})
     assert assert_both_paths_match_the_model(classifier, scene).std(axis=(0, 1)).max() > 2e-3
+
+
+class Centred(cz.registry.load_component("frontend", "conv")):
+    def forward(self, inputs):
+        return super().forward(inputs - inputs.mean(dim=(2, 3), keepdim=True))
+
+
+class Rescaled(cz.registry.load_component("model", "hybrid-capsnet")):
+    def forward(self, inputs, labels=None):
+        return super().forward(3 * inputs, labels)
+
+
+@pytest.mark.parametrize(
+    ("model", "frontend"),
+    [
+        ("hybrid-capsnet", {"name": Centred, "channels": 8, "kernel_size": 3}),
+        (Rescaled, SMALL["frontend"]),
+    ],
+    ids=["front-end", "model"],
+)
+def test_a_subclass_is_mapped_by_its_own_forward(model, frontend, own_registry, caplog):
+    scene = make_scene(10, 15)
+    classifier = classifier_for(scene, model, SMALL | {"frontend": frontend})
+    assert classifier.network.can_scan
+    assert_both_paths_match_the_model(classifier, scene)
+    assert "patch by patch" in caplog.text
 
 
 @settings(max_examples=10)
@@ -149,4 +176,4 @@ def test_the_front_end_runs_once_per_tile():
     classifier = classifier_for(scene)
     classifier.network.frontend.register_forward_hook(lambda _, x, y: calls.append(len(y)))
     by_tile(classifier, scene)
-    assert calls == [1] * 6
+    assert calls == [6, 1] + [1] * 6  # after the trial of six windows and their tile

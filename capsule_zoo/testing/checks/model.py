@@ -11,6 +11,7 @@ from capsule_zoo._base.errors import InputError
 from capsule_zoo.contracts import InputShape, Output
 from capsule_zoo.layers.routed import RoutedLayer, as_capsules
 from capsule_zoo.models.assembly import Blueprint
+from capsule_zoo.models.model import scan_matches_forward
 from capsule_zoo.models.parts import choose_parts
 from capsule_zoo.testing.checks import modules
 from capsule_zoo.testing.checks.modules import require_same, require_shape
@@ -105,13 +106,10 @@ class Checks(modules.ModuleChecks):
         )
 
     def check_scan(self) -> None:
-        model, (channels, height, width) = self.copy_trained(), self.shape
+        model = self.copy_trained()
         require(model.can_scan, "It classifies scenes patch by patch.", "skipped")
-        tile = torch.rand(1, channels, height + 1, width + 2)
-        windows = [tile[..., r : r + height, c : c + width] for r in range(2) for c in range(3)]
-        expected = {"scores": model(torch.cat(windows)).scores.unflatten(0, (2, 3))}
-        scanned = require_shape("scores", model.scan(tile), rows=2, cols=3, classes=CLASSES)
-        require_same(scanned, expected, "scan does not give what forward gives for each window.")
+        otherwise = "scan does not give what forward gives for each window: (rows, cols, classes)."
+        require(scan_matches_forward(model, torch.device("cpu")), otherwise)
 
 
 def _count_moved_capsules(model: nn.Module, inputs: Tensor) -> tuple[int, int] | None:

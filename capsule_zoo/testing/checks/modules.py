@@ -132,13 +132,10 @@ class ModuleChecks(Suite):
 
     def check_save_and_load(self) -> None:
         module, inputs = self.copy_trained().train(), self.draw_inputs()
-        # Registered parameters now need no gradient, so only an unregistered tensor can get one.
-        with torch.enable_grad():
-            results = self.run(module.requires_grad_(False), inputs.clone())
-            ends = [value.sum() for value in results.values() if value.requires_grad]
-        torch.autograd.backward(ends)
+        self.run(module, inputs.clone())  # moves any batch statistics
+        # Registered parameters now need no gradient, so only an unregistered tensor still does.
         require(
-            all(tensor.grad is None for tensor in _find_leaves(module)),
+            not any(tensor.requires_grad for tensor in _find_leaves(module.requires_grad_(False))),
             "It holds a tensor that requires a gradient but is not registered, so it is neither "
             "trained nor saved. Assign it as an nn.Parameter, and keep several in an "
             "nn.ParameterList or nn.ModuleList.",

@@ -1,4 +1,5 @@
 import math
+from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse
@@ -17,6 +18,7 @@ LARGEST_RADIUS = 50
 LARGEST_COST = 25
 
 
+@dataclass(kw_only=True)
 class RandomWalkerRefiner(Refiner):
     """Spread class scores and training labels within fields, and not across their edges.
 
@@ -33,23 +35,19 @@ class RandomWalkerRefiner(Refiner):
         components: The minimum noise fraction components over which distances are taken.
     """
 
-    def __init__(
-        self,
-        *,
-        radius: float = 8.0,
-        sharpness: float = 4.0,
-        trust: float = 4.0,
-        components: int = 10,
-    ) -> None:
-        if not 0 < radius <= LARGEST_RADIUS:
-            raise ValueError(f"radius must be above 0 and at most {LARGEST_RADIUS}, got {radius}.")
-        for name, value in (("sharpness", sharpness), ("trust", trust)):
+    radius: float = 8.0
+    sharpness: float = 4.0
+    trust: float = 4.0
+    components: int = 10
+
+    def __post_init__(self) -> None:
+        if not 0 < self.radius <= LARGEST_RADIUS:
+            raise ValueError(f"radius must lie in (0, {LARGEST_RADIUS}], got {self.radius}.")
+        for name, value in (("sharpness", self.sharpness), ("trust", self.trust)):
             if not 0 <= value < math.inf:
                 raise ValueError(f"{name} must be 0 or more, and finite, got {value}.")
-        if components < 1:
-            raise ValueError(f"components must be at least 1, got {components}.")
-        self.radius, self.sharpness, self.trust = radius, sharpness, trust
-        self.components = components
+        if self.components < 1:
+            raise ValueError(f"components must be at least 1, got {self.components}.")
 
     def refine(self, scores: Scores, scene: Scene, pinned: Indices, valid: Mask) -> Scores:
         metric = EdgeMetric.fit(scene, scores, valid, self.components) if valid.any() else None
