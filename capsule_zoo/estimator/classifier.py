@@ -20,13 +20,12 @@ from capsule_zoo.registry import SLOTS
 from capsule_zoo.registry.components import Spec
 from capsule_zoo.registry.config import Sections, merge, sections_from
 from capsule_zoo.registry.options import settings_from
-from capsule_zoo.runs.job import Job
+from capsule_zoo.runs.classifier import Job
 from capsule_zoo.runs.request import RunRequest, layers_from_arguments
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.sources.opening import DataSettings, Source
-from capsule_zoo.training.devices import choose_device
+from capsule_zoo.training.devices import choose_device, own_randomness
 from capsule_zoo.training.loop import Trainer
-from capsule_zoo.training.seeding import own_randomness
 from capsule_zoo.training.settings import TrainSettings
 from capsule_zoo.training.world import World
 from capsule_zoo.workflows.train import plan_run

@@ -13,7 +13,7 @@ from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo.contracts import InputShape
 from capsule_zoo.images import ImageData, ImageSet
 from capsule_zoo.models.assembly import Blueprint
-from capsule_zoo.runs.job import AnyJob
+from capsule_zoo.runs.classifier import AnyJob
 from capsule_zoo.runs.tasks.images import ImageTask, score_images
 from capsule_zoo.scenes.features.outliers import WILD_SPANS
 

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from capsule_zoo._base.errors import InputError
 from capsule_zoo._base.files import StrPath
-from capsule_zoo.runs.job import AnyJob
+from capsule_zoo.runs.classifier import AnyJob
 from capsule_zoo.runs.mapping import network_tiles
 from capsule_zoo.runs.tasks.scenes import SceneTask
 from capsule_zoo.scenes import ReadOptions, Scene, open_scene

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -10,10 +10,13 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from capsule_zoo._base.progress import Progress, silent
 from capsule_zoo.contracts import InputShape, Output
+from capsule_zoo.maps.refiner import Refiner
 from capsule_zoo.models.model import Model, require_input_shape
 from capsule_zoo.scenes.features.preprocessing import Preprocessor
 from capsule_zoo.scenes.transfer.training_scene import TrainingScene
+from capsule_zoo.training.world import World
 
 
 class Classifier(nn.Module):
@@ -116,3 +119,19 @@ class SceneClassifier(Classifier):
         generator = torch.Generator().manual_seed(count)
         shape = (count, self.preprocessor.features, *self.input_shape[1:])
         return self.preprocessor.spectra(torch.randn(shape, generator=generator)).contiguous()
+
+
+ClassifierT = TypeVar("ClassifierT", bound=Classifier)
+
+
+@dataclass(frozen=True)
+class Job(Generic[ClassifierT]):
+    """A classifier, the processes that run it, whom they report to, and any refiner of its maps."""
+
+    classifier: ClassifierT
+    world: World
+    progress: Progress = silent
+    refiner: Refiner | None = None
+
+
+AnyJob = Job[Any]

@@ -7,11 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capsule_zoo._base.errors import InputError, notice
-from capsule_zoo.runs.classifier import SceneClassifier
-from capsule_zoo.runs.job import Job
+from capsule_zoo.maps.refiner import scratch_scores, unload
+from capsule_zoo.runs.classifier import Job, SceneClassifier
 from capsule_zoo.scenes.inference import Tile, list_tiles, score_tiles
 from capsule_zoo.scenes.scene import Scene
-from capsule_zoo.scenes.scratch import scratch_scores, unload
 from capsule_zoo.scenes.transfer.familiarity import screen_scene
 from capsule_zoo.scenes.transfer.resampling import match_bands
 from capsule_zoo.scenes.windows import blocks

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from capsule_zoo._base.errors import InputError
+from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo._base.files import StrPath
 from capsule_zoo.images import ImageData
 from capsule_zoo.registry.config import merge, same_source
@@ -70,3 +71,30 @@ def read_array(path: Path, name: str) -> NDArray[Any]:
             return archive[name]
     except Exception as error:  # zipfile, zlib and NumPy each have errors of their own.
         raise InputError(f"{path}: is damaged ({error}). Copy it again from its run.") from error
+
+
+def match_class_ids(scene: Scene, classifier: Classifier) -> Scene:
+    """Renumber classes by name: ids that were made from names differ from file to file."""
+    assert scene.labels is not None
+    known = classifier.class_names
+    if scene.ids_from_names and not known:
+        examples = ", ".join(list(scene.class_names.values())[:3])
+        raise InputError(
+            f"{scene.source}: its labels give only class names (like {examples}), and the run "
+            f"knows only ids {list(classifier.class_ids)}, so nothing links them. Add a column "
+            "with each class's id."
+        )
+    by_name = {name.casefold(): key for key, name in known.items()}
+    spare = max(*classifier.class_ids, *known, *scene.class_names, int(scene.labels.max())) + 1
+    moves = {
+        key: by_name.get(name.casefold(), spare + offset if key in known else key)
+        for offset, (key, name) in enumerate(scene.class_names.items())
+    }
+    if all(old == new for old, new in moves.items()) or len(by_name) < len(known):
+        return replace(scene, class_names=scene.class_names | known)
+    notice(f"{scene.source}: its classes differ from the run's, so they are matched by name.")
+    labels = np.array(scene.labels, np.int64)
+    for old, new in moves.items():
+        labels[scene.labels == old] = new
+    names = {moves[key]: name for key, name in scene.class_names.items()} | known
+    return replace(scene, labels=labels, class_names=names)

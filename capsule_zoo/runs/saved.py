@@ -1,26 +1,35 @@
-"""A classifier's file: weights, preprocessing and config in one."""
+"""A classifier's file: weights and preprocessing as safetensors, the config in their header."""
 
+import json
+from collections.abc import Mapping
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors
+import safetensors.torch
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from capsule_zoo._base.errors import InputError
-from capsule_zoo._base.files import StrPath, user_path
+from capsule_zoo._base.files import StrPath, atomic_path, user_path
 from capsule_zoo.models.assembly import Blueprint
-from capsule_zoo.registry.config import MODEL_SECTIONS, saved_sections
+from capsule_zoo.registry.config import (
+    FORMAT_VERSION,
+    MODEL_SECTIONS,
+    require_format,
+    saved_sections,
+)
 from capsule_zoo.registry.options import settings_from
 from capsule_zoo.runs.classifier import Classifier, ImageClassifier, SceneClassifier, TrainingImages
 from capsule_zoo.runs.folder import CONFIG, MODEL
-from capsule_zoo.runs.tensorfiles import read_tensors, write_tensors
 from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
 from capsule_zoo.scenes.transfer.training_scene import Sensor, TrainingScene
-from capsule_zoo.training.devices import choose_device
-from capsule_zoo.training.seeding import own_randomness
-from capsule_zoo.training.state import add_prefix, take_prefixed
+from capsule_zoo.training.devices import choose_device, own_randomness
+from capsule_zoo.training.loop import add_prefix, take_prefixed
+
+_KEY = "capsule_zoo"
 
 
 def save(classifier: Classifier, path: Path) -> None:
@@ -92,3 +101,27 @@ def _rebuild(stored: dict[str, Any], path: Path, backend: str) -> Classifier:
 
 def _fill_fields(cls: Any, stored: dict[str, Any]) -> Any:
     return cls(**{field.name: stored[field.name] for field in fields(cls) if field.name in stored})
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
+    """Write the file atomically."""
+    # The copy also separates tensors that share storage, which the format refuses.
+    dense = {name: t.detach().cpu().contiguous().clone() for name, t in tensors.items()}
+    metadata = {_KEY: json.dumps({"format_version": FORMAT_VERSION, **header})}
+    with atomic_path(path) as temporary:
+        temporary.write_bytes(safetensors.torch.save(dense, metadata))
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Return a file's tensors and header."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            header = json.loads((file.metadata() or {})[_KEY])
+            version = header["format_version"]
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except KeyError:
+        raise InputError(f"{path}: was not written by capsule-zoo. Pass a run folder.") from None
+    except (safetensors.SafetensorError, OSError, ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"{path}: is damaged ({error}). Copy it again from its run.") from error
+    require_format(version, path)
+    return tensors, header

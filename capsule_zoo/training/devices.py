@@ -1,4 +1,7 @@
-"""Choosing the device."""
+"""Choosing the device, and seeding it by the step, so that a checkpoint needs no generator."""
+
+import hashlib
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -25,3 +28,16 @@ def choose_device(name: str, *, processes: int = 1, local_rank: int = 0) -> torc
             f"this machine has {count}. Lower --devices, or name another device."
         )
     return torch.device("cuda", first + local_rank)
+
+
+def reseed(device: torch.device, *key: object) -> None:
+    """Seed the default generators of the CPU and ``device`` from ``key``."""
+    seed = int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=7).digest())
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index or 0].manual_seed(seed)
+
+
+def own_randomness(device: torch.device) -> AbstractContextManager[None]:
+    """Leave the caller's generators as they were."""
+    return torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])

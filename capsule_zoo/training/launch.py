@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import pkgutil
 import subprocess
 import sys
 import tempfile
@@ -110,7 +111,7 @@ def _start_workers(size: int, job: partial[Any]) -> Iterator[str]:
         call_path, log_path = Path(meeting, "job.json"), Path(meeting, "log")
         call = [f"{job.func.__module__}:{job.func.__name__}", job.args, job.keywords]
         call_path.write_text(json.dumps(call, default=os.fspath))
-        command = [sys.executable, "-P", "-m", "capsule_zoo.training.worker", str(call_path)]
+        command = [sys.executable, "-P", "-m", "capsule_zoo.training.launch", str(call_path)]
         log = stack.enter_context(log_path.open("ab"))
         shared = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "OMP_NUM_THREADS": share}
         workers = []
@@ -137,3 +138,8 @@ def _start_workers(size: int, job: partial[Any]) -> Iterator[str]:
             if said and any(worker.poll() for worker in workers):
                 raise RunError(f"{error}\nA worker's last words: {said[-1]}") from error
             raise
+
+
+if __name__ == "__main__":  # Ranks 1 and up of --devices N make the main process's call.
+    name, positional, keywords = json.loads(Path(sys.argv[1]).read_text())
+    pkgutil.resolve_name(name)(*positional, **keywords)

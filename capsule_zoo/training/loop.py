@@ -2,8 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,16 +13,23 @@ from capsule_zoo._base.errors import RunError
 from capsule_zoo._base.progress import Progress, silent
 from capsule_zoo.models.model import Model
 from capsule_zoo.training.batches import Samples
+from capsule_zoo.training.devices import reseed
 from capsule_zoo.training.interrupts import Interrupted, defer_signals
 from capsule_zoo.training.scoring import measure_accuracy
-from capsule_zoo.training.seeding import reseed
 from capsule_zoo.training.settings import TrainSettings
-from capsule_zoo.training.state import State, add_prefix, take_prefixed
 from capsule_zoo.training.step import Stepper, learning_rate
 from capsule_zoo.training.world import World
 
 # Reading the loss waits for the device, so it is done only this often.
 _STEPS_PER_LOOK = 25
+
+
+@dataclass
+class State:
+    """Where a training stands: tensors for a checkpoint's body, and facts for its header."""
+
+    tensors: dict[str, Tensor]
+    facts: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -201,3 +209,14 @@ def split_batches(order: Tensor, batch_size: int, processes: int) -> list[Tensor
     if len(batches) > 1 and len(batches[-1]) < min(2 * processes, batch_size):
         batches[-2:] = [torch.cat(batches[-2:])]
     return batches
+
+
+def add_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Put ``prefix.`` before each name."""
+    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
+
+
+def take_prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Undo ``add_prefix``, leaving out all other tensors."""
+    start = f"{prefix}."
+    return {name.removeprefix(start): t for name, t in tensors.items() if name.startswith(start)}

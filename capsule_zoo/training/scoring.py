@@ -11,6 +11,11 @@ from capsule_zoo.training.step import count_correct
 from capsule_zoo.training.world import World
 
 _BATCH = 128
+FAIR_TRIAL_STEPS = 20
+"""Before this many steps, a sound network may not have begun to tell classes apart."""
+
+_MOST_SAMPLES = 4096
+_ROUNDING = 1e-6
 
 
 @torch.no_grad()
@@ -39,3 +44,25 @@ def measure_accuracy(network: Model, samples: Samples, world: World) -> float:
     batches = torch.arange(len(samples), device=world.device).split(_BATCH)
     labels = torch.cat([samples.batch(indices, augment=False).labels for indices in batches])
     return float(count_correct(score_samples(network, samples, world), labels)) / len(samples)
+
+
+@torch.no_grad()
+def find_collapse(network: Model, samples: Samples, steps: int, device: torch.device) -> int | None:
+    """Return the index of the one class that it gives to training samples of several, or None.
+
+    After a very short training, that counts only if the scores ignore the input altogether.
+    """
+    order = torch.randperm(len(samples), generator=torch.Generator().manual_seed(0))
+    scores, labels = [], []
+    for indices in order[:_MOST_SAMPLES].to(device).split(_BATCH):
+        batch = samples.batch(indices, augment=False)
+        scores.append(network(batch.inputs).scores.float())
+        labels.append(batch.labels)
+        winners = torch.cat(scores).argmax(dim=1).unique()
+        if len(winners) > 1:
+            return None
+    if len(torch.cat(labels).unique()) < 2:
+        return None
+    every = torch.cat(scores)
+    is_constant = (every - every[0]).abs().max() <= _ROUNDING * every.abs().max()
+    return int(winners) if is_constant or steps >= FAIR_TRIAL_STEPS else None

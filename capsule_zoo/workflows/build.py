@@ -17,10 +17,8 @@ from capsule_zoo.registry.config import MODEL_SECTIONS, config_document, merge, 
 from capsule_zoo.runs import folder as files
 from capsule_zoo.runs.classifier import ImageClassifier, TrainingImages
 from capsule_zoo.runs.request import layers_from_arguments
-from capsule_zoo.runs.saved import save
-from capsule_zoo.runs.tensorfiles import read_tensors
-from capsule_zoo.training.devices import choose_device
-from capsule_zoo.training.seeding import own_randomness, reseed
+from capsule_zoo.runs.saved import read_tensors, save
+from capsule_zoo.training.devices import choose_device, own_randomness, reseed
 
 
 def build(

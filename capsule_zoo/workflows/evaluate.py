@@ -6,7 +6,7 @@ from capsule_zoo._base.errors import InputError
 from capsule_zoo._base.files import StrPath
 from capsule_zoo._base.progress import Progress, silent
 from capsule_zoo.registry.components import Spec, resolve
-from capsule_zoo.runs.job import Job
+from capsule_zoo.runs.classifier import Job
 from capsule_zoo.runs.saved import load
 from capsule_zoo.runs.tasks import find_task_class
 from capsule_zoo.runs.tasks.interface import EvaluateRequest

@@ -7,7 +7,7 @@ from typing import Any
 from capsule_zoo._base.files import StrPath, claim_outputs, user_path
 from capsule_zoo._base.progress import Progress, silent
 from capsule_zoo.registry.components import Spec, resolve
-from capsule_zoo.runs.job import Job
+from capsule_zoo.runs.classifier import Job
 from capsule_zoo.runs.predictions import PredictRequest
 from capsule_zoo.runs.request import list_data_files
 from capsule_zoo.runs.saved import load

@@ -15,12 +15,12 @@ from capsule_zoo._base.progress import Progress, silent
 from capsule_zoo.registry.components import Spec, resolve
 from capsule_zoo.registry.config import COMPONENT_SECTIONS, Sections, config_document, merge
 from capsule_zoo.runs import folder as files
-from capsule_zoo.runs.job import Job
+from capsule_zoo.runs.classifier import Job
 from capsule_zoo.runs.request import RunRequest, layers_from_arguments, list_data_files
 from capsule_zoo.runs.tasks import open_task
 from capsule_zoo.runs.tasks.interface import AnyTask
+from capsule_zoo.training.devices import own_randomness, reseed
 from capsule_zoo.training.launch import is_main_process, join_processes, require_shareable
-from capsule_zoo.training.seeding import own_randomness, reseed
 from capsule_zoo.training.world import World
 from capsule_zoo.workflows.plan import Plan, describe_run
 from capsule_zoo.workflows.resume import (

@@ -14,14 +14,13 @@ from capsule_zoo._base.files import write_json
 from capsule_zoo._base.yamlfiles import write_yaml
 from capsule_zoo.reports.pages.run import write_run_report
 from capsule_zoo.runs import folder as files
-from capsule_zoo.runs.checkpoint import write_checkpoint
 from capsule_zoo.runs.saved import save
 from capsule_zoo.runs.tasks.interface import Findings, optional_step
-from capsule_zoo.training.collapse import find_collapse
 from capsule_zoo.training.interrupts import advise_on_stop
-from capsule_zoo.training.loop import Outcome, Trainer
-from capsule_zoo.training.state import State
+from capsule_zoo.training.loop import Outcome, State, Trainer
+from capsule_zoo.training.scoring import find_collapse
 from capsule_zoo.workflows.plan import Plan, TrainingSet
+from capsule_zoo.workflows.resume import write_checkpoint
 
 
 @contextmanager

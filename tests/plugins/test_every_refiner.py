@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import capsule_zoo as cz
+from capsule_zoo.maps import refiner as contract
 from capsule_zoo.registry.components import resolve
-from capsule_zoo.scenes import scratch
 from support.refining import noisy_case
 
 
@@ -25,18 +25,18 @@ def test_a_scene_without_data_gets_no_scores(refiner):
 def test_large_scores_go_to_disk_unchanged(refiner, monkeypatch):
     case, _ = noisy_case()
     expected = case.refined(refiner)
-    monkeypatch.setattr(scratch, "IN_MEMORY_BYTES", 100)
+    monkeypatch.setattr(contract, "IN_MEMORY_BYTES", 100)
     refined = case.refined(refiner)
     assert isinstance(refined, np.memmap)
     np.testing.assert_array_equal(refined, expected)
 
 
 def test_unloading_loses_no_score(monkeypatch, tmp_path):
-    monkeypatch.setattr(scratch, "IN_MEMORY_BYTES", 100)
+    monkeypatch.setattr(contract, "IN_MEMORY_BYTES", 100)
     np.save(tmp_path / "own.npy", np.zeros((40, 50, 3), np.float32))
-    for scores in (scratch.scratch_scores((40, 50, 3)), np.load(tmp_path / "own.npy", "c")):
+    for scores in (contract.scratch_scores((40, 50, 3)), np.load(tmp_path / "own.npy", "c")):
         scores[:] = 0.5
-        scratch.unload(scores)
+        contract.unload(scores)
         assert (scores == 0.5).all()
 
 
@@ -47,7 +47,7 @@ def test_a_full_disk_is_named(monkeypatch):
 
     monkeypatch.setattr(tempfile, "TemporaryFile", Full)
     with pytest.raises(cz.InputError, match="6.4 GB .*No space left.*TMPDIR"):
-        scratch.scratch_scores((10_000, 10_000, 16))
+        contract.scratch_scores((10_000, 10_000, 16))
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ import pytest
 
 import capsule_zoo as cz
 from capsule_zoo.registry.components import resolve
-from capsule_zoo.runs.job import Job
+from capsule_zoo.runs.classifier import Job
 from capsule_zoo.runs.mapping import map_scene
-from capsule_zoo.scenes import Scene, inference, scratch, windows
+from capsule_zoo.scenes import Scene, inference, windows
 from capsule_zoo.scenes.features import spectra
 from capsule_zoo.scenes.features.augment import AugmentSettings
 from capsule_zoo.scenes.features.patches import ScenePatches
@@ -46,7 +46,7 @@ def test_a_map_made_in_small_pieces_is_the_same(scene_run, monkeypatch, refiner)
 
     monkeypatch.setattr(inference, "LARGEST_SIDE", 24)
     monkeypatch.setattr(windows, "SWATH_BYTES", 1)
-    monkeypatch.setattr(scratch, "IN_MEMORY_BYTES", 1)
+    monkeypatch.setattr("capsule_zoo.maps.refiner.IN_MEMORY_BYTES", 1)
     monkeypatch.setattr("capsule_zoo.maps.refiner._TILE_SIDE", 24)
     cube = WatchedCube(scene.cube)
     pieces = map_scene(job, replace(scene, cube=cube))

@@ -76,7 +76,7 @@ def test_dead_worker_ends_the_job_and_leaves_a_resumable_run(scene_file, tmp_pat
     def kill_worker(stage, done, total, note=""):
         if (stage, done) == ("Training", 11):
             for child in Path("/proc/thread-self/children").read_text().split():
-                if b"capsule_zoo.training.worker" in Path(f"/proc/{child}/cmdline").read_bytes():
+                if b"capsule_zoo.training.launch" in Path(f"/proc/{child}/cmdline").read_bytes():
                     os.kill(int(child), signal.SIGKILL)
 
     with pytest.raises(RunError, match="died.*--resume"):

@@ -7,7 +7,7 @@ import torch
 
 import capsule_zoo as cz
 from capsule_zoo._base.errors import RunError
-from capsule_zoo.runs.tensorfiles import read_tensors
+from capsule_zoo.runs.saved import read_tensors
 from support.runs import QUICK, as_flags, start, train_quickly, wait_for, weights
 from support.scenes import make_scene, write_scene
 

@@ -16,9 +16,8 @@ from capsule_zoo.images import ImageData, ImageSet
 from capsule_zoo.images.augmentation import ImageAugmentSettings
 from capsule_zoo.images.samples import ImageSamples
 from capsule_zoo.models.assembly import Blueprint
-from capsule_zoo.runs.classifier import ImageClassifier, TrainingImages
+from capsule_zoo.runs.classifier import ImageClassifier, Job, TrainingImages
 from capsule_zoo.runs.folder import SPLIT
-from capsule_zoo.runs.job import Job
 from capsule_zoo.runs.predictions import PredictRequest, is_prediction_table, write_table
 from capsule_zoo.runs.reopening import Flags, read_array, recovering_signatures, reopen_data
 from capsule_zoo.runs.request import RunRequest

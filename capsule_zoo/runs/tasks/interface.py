@@ -14,7 +14,7 @@ from capsule_zoo._base.errors import notice
 from capsule_zoo._base.files import Claim, Output, StrPath
 from capsule_zoo.images import ImageData
 from capsule_zoo.models.assembly import Blueprint
-from capsule_zoo.runs.job import ClassifierT, Job
+from capsule_zoo.runs.classifier import ClassifierT, Job
 from capsule_zoo.runs.predictions import PredictRequest
 from capsule_zoo.runs.reopening import Flags
 from capsule_zoo.runs.request import RunRequest

@@ -18,13 +18,17 @@ from capsule_zoo.maps.writers import list_map_outputs
 from capsule_zoo.models.assembly import Blueprint
 from capsule_zoo.registry.config import saved_sections
 from capsule_zoo.registry.options import settings_from
-from capsule_zoo.runs.classifier import SceneClassifier
+from capsule_zoo.runs.classifier import Job, SceneClassifier
 from capsule_zoo.runs.folder import LABELS, MAP, SPLIT
-from capsule_zoo.runs.job import Job
 from capsule_zoo.runs.mapping import as_trained, map_scene, network_tiles, refine_tiles
 from capsule_zoo.runs.predictions import PredictRequest, write_maps
-from capsule_zoo.runs.relabelling import match_class_ids
-from capsule_zoo.runs.reopening import Flags, read_array, recovering_signatures, reopen_data
+from capsule_zoo.runs.reopening import (
+    Flags,
+    match_class_ids,
+    read_array,
+    recovering_signatures,
+    reopen_data,
+)
 from capsule_zoo.runs.request import RunRequest
 from capsule_zoo.runs.saved import model_file
 from capsule_zoo.runs.tasks.interface import EvaluateRequest, Findings, Recipe, Task, optional_step

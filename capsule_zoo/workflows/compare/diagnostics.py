@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from capsule_zoo.contracts import Capsules
 from capsule_zoo.layers.routed import Recording, RoutedLayer, as_capsules
 from capsule_zoo.models.model import Model
-from capsule_zoo.runs.job import Job
+from capsule_zoo.runs.classifier import Job
 from capsule_zoo.runs.saved import load
 from capsule_zoo.runs.tasks import find_task_class
 from capsule_zoo.training.world import World

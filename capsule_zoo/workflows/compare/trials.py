@@ -11,8 +11,7 @@ from capsule_zoo.images.opening import is_image_source
 from capsule_zoo.runs.request import RunRequest
 from capsule_zoo.runs.tasks import open_task
 from capsule_zoo.scenes.splits.split import parse_split
-from capsule_zoo.training.devices import choose_device
-from capsule_zoo.training.seeding import own_randomness
+from capsule_zoo.training.devices import choose_device, own_randomness
 from capsule_zoo.training.world import World
 from capsule_zoo.workflows.compare.variants import Variant
 from capsule_zoo.workflows.train import plan_run
