@@ -1,15 +1,32 @@
-"""Telling an array's layout and scale, and turning it into images."""
+"""Images in arrays and ``.npz`` archives: telling their layout, their scale and their labels."""
 
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from capsule_zoo._base.errors import InputError, notice
+from capsule_zoo.images.sets import (
+    ROLES,
+    ImageData,
+    Part,
+    number_classes,
+    numbers_if_possible,
+    without_labels,
+)
+from capsule_zoo.scenes.io.arrays import read_npz
+from capsule_zoo.scenes.io.limits import reading
 
 _MOST_CHANNELS = 4
 # Arithmetic such as resizing leaves values this far outside [0, 1].
 _ROUNDING = 1e-4
+_PATTERNS = {"x_{}": "y_{}", "{}_x": "{}_y", "{}_images": "{}_labels", "images_{}": "labels_{}"}
+# A scene may be stored under these names too, so they alone prove nothing.
+_VAGUE_IMAGES = ("x", "data", "arr_0")
+_LABELS = ("labels", "y", "label", "targets", "target", "arr_1")
 
 
 def as_images(values: ArrayLike, origin: str, *, channels: int | None = None) -> NDArray[Any]:
@@ -88,3 +105,104 @@ def match_channels(images: NDArray[Any], channels: int | None, origin: object) -
         f"{origin}: the images have {held} channel(s), but {channels} are needed. Convert them "
         "to the form of the training images."
     )
+
+
+def holds_images(path: Path) -> bool:
+    """Whether an archive holds images and not a cube. A damaged one is left to the scene reader."""
+    with suppress(InputError), reading(path), path.open("rb") as file, np.load(file) as archive:
+        for key, labels_key in _pair_names(archive.files).values():
+            if key.lower() not in _VAGUE_IMAGES:
+                return True
+            shape = archive[key].shape
+            if len(shape) != 3 or labels_key is None:
+                return len(shape) == 4 and shape[0] > 1
+            labels = archive[labels_key]
+            if labels.shape in (shape[:1], (shape[0], 1)):
+                # Beside a cube with its bands first, an unnamed vector is its wavelengths.
+                return labels_key != "arr_1" or len(np.unique(labels)) < shape[0]
+            # A table could be a label map, but no map has one pixel, of class 1, in each row.
+            is_one_hot = np.isin(labels, (0, 1)).all() and (labels.sum(axis=-1) == 1).all()
+            is_map = labels.shape in (shape[:2], shape[1:], shape[::2]) and not is_one_hot
+            return labels.shape[:-1] == shape[:1] and not is_map
+    return False
+
+
+def read_archive(path: Path, *, need_labels: bool, channels: int | None) -> ImageData:
+    """Read every part of an archive."""
+    arrays = read_npz(path)
+    pairs = _pair_names(arrays)
+    if not pairs:
+        raise InputError(
+            f"{path}: no images among its arrays ({', '.join(arrays) or 'none'}). Name them "
+            "'images' and 'labels', or 'x_train', 'y_train', 'x_test' and 'y_test'."
+        )
+    keys = [key for key, _ in pairs.values()]
+    stacks = [as_images(arrays[key], f"{path}, '{key}'", channels=channels) for key in keys]
+    stacks = match_types([match_channels(stack, channels, path) for stack in stacks])
+    if len({stack.shape[1:] for stack in stacks}) > 1:
+        sizes = ", ".join(f"'{key}' is {arrays[key].shape}" for key in keys)
+        raise InputError(f"{path}: {sizes}. Give all the images one size.")
+    # A trained model's own images are read as they were when it learned them.
+    brightest = max(stack.max() * (1 if stack.dtype == np.uint8 else 255) for stack in stacks)
+    if 0 < brightest <= 1 and (channels is None or not need_labels):
+        raise InputError(
+            f"{path}: its images are almost black, as white is 255 in uint8 and 65535 in uint16. "
+            "Scale them so that white is 1, and save them as floats."
+        )
+    if not need_labels:
+        names = [f"{key}[{row}]" for key in keys for row in range(len(arrays[key]))]
+        return without_labels(np.concatenate(stacks), names, path)
+    parts = {}
+    for (role, (key, labels_key)), stack in zip(pairs.items(), stacks, strict=True):
+        if labels_key is None:
+            raise InputError(
+                f"{path}: there are no labels for '{key}'. Store numbers or text as 'labels' "
+                "beside 'images', or as 'y_train' beside 'x_train'."
+            )
+        labels = _check_labels(arrays[labels_key], len(stack), f"{path}, '{labels_key}'")
+        parts[role] = Part(stack, labels[:, 0] if labels.shape[1] == 1 else labels)
+    data = number_classes(parts, path)
+    if channels is None and data.class_ids[0] < 0 and data.class_ids != (-1, 1):
+        raise InputError(
+            f"{path}: the label {data.class_ids[0]} could be a class, or mark images without one. "
+            "Remove those images, or number the classes from 0."
+        )
+    return data
+
+
+def _pair_names(names: Iterable[str]) -> dict[str, tuple[str, str | None]]:
+    """Return the names of each part's images, and of its labels if it has any."""
+    keys = {key.lower(): key for key in names}
+    pairs = {
+        role: (keys[images.format(word)], keys.get(labels.format(word)))
+        for word, role in ROLES.items()
+        for images, labels in _PATTERNS.items()
+        if images.format(word) in keys
+    }
+    whole = next((keys[key] for key in ("images", *_VAGUE_IMAGES) if key in keys), None)
+    if whole is not None and "train" not in pairs:
+        pairs = {"train": (whole, next((keys[k] for k in _LABELS if k in keys), None))} | pairs
+    order = [role for role in ("train", "validation", "test") if role in pairs]
+    return {} if "cube" in keys else {role: pairs[role] for role in order}
+
+
+def _check_labels(labels: NDArray[Any], count: int, origin: str) -> NDArray[Any]:
+    """Return a column of labels for each object in an image. One-hot rows become such."""
+    if labels.ndim not in (1, 2) or len(labels) != count or labels.size == 0:
+        raise InputError(f"{origin}: is {labels.shape}. Give one label per image, {count} in all.")
+    if labels.dtype.kind == "S":
+        labels = np.char.decode(labels, "utf-8", "backslashreplace")
+    if labels.dtype.kind == "U":
+        labels = numbers_if_possible(labels).reshape(count, -1)
+    elif labels.dtype.kind in "biuf" and (np.isfinite(labels) & (labels % 1 == 0)).all():
+        labels = labels.astype(np.int64).reshape(count, -1)
+    else:
+        raise InputError(f"{origin}: labels must be whole numbers or text, with none missing.")
+    if labels.shape[1] > 1 and labels.dtype.kind == "i" and np.isin(labels, (0, 1)).all():
+        if np.ptp(labels.sum(axis=1)) or not labels.any():
+            raise InputError(f"{origin}: each row must mark the same number of classes, 1 or more.")
+        return np.nonzero(labels)[1].reshape(count, -1)
+    ordered = np.sort(labels, axis=1)
+    if (repeats := (ordered[:, 1:] == ordered[:, :-1]).any(axis=1)).any():
+        raise InputError(f"{origin}: row {repeats.argmax()} names a class twice. Give each once.")
+    return labels

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from capsule_zoo._base.errors import InputError, choices, notice
-from capsule_zoo.images.sizing import choose_image_size
+from capsule_zoo.images.opening import choose_image_size
 from capsule_zoo.kernels import require_backend
 from capsule_zoo.models.assembly import Blueprint
 from capsule_zoo.registry import default_name, entry_for_class

@@ -2,8 +2,7 @@
 
 from capsule_zoo.scenes.inspection import inspect_scene
 from capsule_zoo.scenes.io.arrays import FileArray
-from capsule_zoo.scenes.io.read_options import ReadOptions
-from capsule_zoo.scenes.io.reader import Reader, Variable
+from capsule_zoo.scenes.io.reader import Reader, ReadOptions, Variable
 from capsule_zoo.scenes.opening import open_scene
 from capsule_zoo.scenes.saving import convert_scene
 from capsule_zoo.scenes.scene import Scene

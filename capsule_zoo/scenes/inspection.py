@@ -10,9 +10,7 @@ import numpy as np
 from capsule_zoo._base.errors import InputError
 from capsule_zoo._base.files import StrPath, user_path
 from capsule_zoo.scenes.bands import band_ranges
-from capsule_zoo.scenes.io.read_options import ReadOptions
-from capsule_zoo.scenes.io.reader import Variable
-from capsule_zoo.scenes.io.variables import NoCubeError
+from capsule_zoo.scenes.io.reader import NoCubeError, ReadOptions, Variable
 from capsule_zoo.scenes.labels.classes import LabelMap
 from capsule_zoo.scenes.labels.finding import open_labels
 from capsule_zoo.scenes.labels.rasters import looks_like_classes, read_raster

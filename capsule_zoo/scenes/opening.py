@@ -18,9 +18,7 @@ from capsule_zoo.scenes.bands import drop_bands
 from capsule_zoo.scenes.io.axes import USUAL, Order, choose_axes, orient_cube
 from capsule_zoo.scenes.io.band_files import is_pattern, read_band_files
 from capsule_zoo.scenes.io.fill import find_fill
-from capsule_zoo.scenes.io.read_options import ReadOptions
-from capsule_zoo.scenes.io.reader import Variable
-from capsule_zoo.scenes.io.variables import choose_cube, read_variables
+from capsule_zoo.scenes.io.reader import ReadOptions, Variable, choose_cube, read_variables
 from capsule_zoo.scenes.labels.finding import LabelSource, find_labels, open_labels
 from capsule_zoo.scenes.scene import Scene
 

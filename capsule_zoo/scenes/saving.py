@@ -8,7 +8,7 @@ import numpy as np
 from capsule_zoo._base.errors import InputError
 from capsule_zoo._base.files import WRITER, Output, StrPath, atomic_path, claim_outputs, user_path
 from capsule_zoo.scenes.io.axes import USUAL
-from capsule_zoo.scenes.io.read_options import ReadOptions
+from capsule_zoo.scenes.io.reader import ReadOptions
 from capsule_zoo.scenes.opening import open_and_explain
 from capsule_zoo.scenes.scene import Scene
 

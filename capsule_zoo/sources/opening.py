@@ -13,7 +13,7 @@ from capsule_zoo.images import ImageData
 from capsule_zoo.images.opening import is_image_source, open_images
 from capsule_zoo.registry.components import Component, resolve
 from capsule_zoo.scenes.io.band_files import is_pattern
-from capsule_zoo.scenes.io.read_options import ReadOptions
+from capsule_zoo.scenes.io.reader import ReadOptions
 from capsule_zoo.scenes.opening import dataset_name, load_dataset, open_scene
 from capsule_zoo.scenes.scene import Scene
 

@@ -8,9 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from capsule_zoo.images import Batch, ImageData, ImageSet
-from capsule_zoo.images.augmentation import warp
-from capsule_zoo.images.samples import unit_range
-from capsule_zoo_datasets.crops import place_randomly
+from capsule_zoo.images.samples import place_randomly, unit_range, warp
 from capsule_zoo_datasets.mnist import MNIST
 
 _SIDE = 40

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from capsule_zoo.images import Batch, ImageData, ImageSet
-from capsule_zoo_datasets.crops import crop_randomly
+from capsule_zoo.images.samples import crop_randomly
 from capsule_zoo_datasets.download import CLASSES, DownloadedDataset
 from capsule_zoo_datasets.idx import explain_damage, read_array, read_labelled
 

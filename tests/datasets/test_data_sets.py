@@ -8,8 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import capsule_zoo as cz
-from capsule_zoo.images.augmentation import ImageAugmentSettings
-from capsule_zoo.images.samples import ImageSamples
+from capsule_zoo.images.samples import ImageAugmentSettings, ImageSamples
 from capsule_zoo_datasets.affine_mnist import AffineMNIST
 from capsule_zoo_datasets.digits import Digits
 from capsule_zoo_datasets.idx import read_array

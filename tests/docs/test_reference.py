@@ -10,7 +10,7 @@ import pytest
 import typer
 
 import capsule_zoo as cz
-from capsule_zoo.images.augmentation import ImageAugmentSettings
+from capsule_zoo.images.samples import ImageAugmentSettings
 from capsule_zoo.scenes.features.augment import AugmentSettings
 from capsule_zoo.scenes.features.preprocessing import PreprocessSettings
 from capsule_zoo.sources.opening import DataSettings

@@ -6,8 +6,7 @@ import torch
 
 import capsule_zoo as cz
 from capsule_zoo.images import Batch, ImageSet
-from capsule_zoo.images.augmentation import ImageAugmentSettings, augment_batch, warp
-from capsule_zoo.images.samples import ImageSamples
+from capsule_zoo.images.samples import ImageAugmentSettings, ImageSamples, augment_batch, warp
 
 EVERYTHING = ImageAugmentSettings(
     shift=1, rotation=20, scale=0.1, flip=True, erase=2, brightness=0.1, contrast=0.1

@@ -9,8 +9,7 @@ from PIL import Image
 
 import capsule_zoo as cz
 from capsule_zoo.images import as_images
-from capsule_zoo.images.opening import is_image_source, open_images
-from capsule_zoo.images.sizing import choose_image_size
+from capsule_zoo.images.opening import choose_image_size, is_image_source, open_images
 from support.images import TINY_CNN, stripes
 
 LABELS = np.arange(12) % 3

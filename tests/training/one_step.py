@@ -8,8 +8,7 @@ from safetensors.torch import save_file
 
 import capsule_zoo as cz
 from capsule_zoo.images import ImageSet
-from capsule_zoo.images.augmentation import ImageAugmentSettings
-from capsule_zoo.images.samples import ImageSamples
+from capsule_zoo.images.samples import ImageAugmentSettings, ImageSamples
 from capsule_zoo.training.launch import join_processes
 from capsule_zoo.training.loop import Trainer
 from capsule_zoo.training.scoring import score_samples

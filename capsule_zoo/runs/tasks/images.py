@@ -13,8 +13,7 @@ from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo._base.files import Claim, Output, StrPath
 from capsule_zoo.evaluation.metrics import score
 from capsule_zoo.images import ImageData, ImageSet
-from capsule_zoo.images.augmentation import ImageAugmentSettings
-from capsule_zoo.images.samples import ImageSamples
+from capsule_zoo.images.samples import ImageAugmentSettings, ImageSamples
 from capsule_zoo.models.assembly import Blueprint
 from capsule_zoo.runs.classifier import ImageClassifier, Job, TrainingImages
 from capsule_zoo.runs.folder import SPLIT

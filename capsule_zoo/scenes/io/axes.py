@@ -10,8 +10,7 @@ import numpy as np
 from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo.scenes.io.arrays import rearrange
 from capsule_zoo.scenes.io.limits import shape_text
-from capsule_zoo.scenes.io.reader import Variable
-from capsule_zoo.scenes.io.variables import FEW_BANDS
+from capsule_zoo.scenes.io.reader import FEW_BANDS, Variable
 from capsule_zoo.scenes.scene import Array, Metadata, Scene
 
 Order = tuple[str, ...]

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo.scenes.bands import band_ranges
-from capsule_zoo.scenes.io.variables import FEW_BANDS
+from capsule_zoo.scenes.io.reader import FEW_BANDS
 from capsule_zoo.scenes.scene import Scene
 
 _STRIPS, _STRIP_BYTES = 5, 4 << 20

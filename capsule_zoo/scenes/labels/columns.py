@@ -10,7 +10,7 @@ import numpy as np
 
 from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo._base.numbers import could_be_thousands, parse_number
-from capsule_zoo.scenes.io.variables import match_key
+from capsule_zoo.scenes.io.reader import match_key
 from capsule_zoo.scenes.labels.classes import (
     LabelMap,
     check_ids,

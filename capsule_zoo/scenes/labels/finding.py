@@ -12,13 +12,22 @@ import numpy as np
 from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo.scenes.io.axes import USUAL, Order, parse_axes
 from capsule_zoo.scenes.io.limits import file_head, list_first, reading, shape_text
-from capsule_zoo.scenes.io.read_options import ReadOptions
-from capsule_zoo.scenes.io.reader import Variable
-from capsule_zoo.scenes.io.variables import NoCubeError, list_variables, match_key, read_variables
+from capsule_zoo.scenes.io.reader import (
+    NoCubeError,
+    ReadOptions,
+    Variable,
+    list_variables,
+    match_key,
+    read_variables,
+)
 from capsule_zoo.scenes.labels.classes import Ids, LabelMap
-from capsule_zoo.scenes.labels.grids import fit_raster
-from capsule_zoo.scenes.labels.points import read_points
-from capsule_zoo.scenes.labels.rasters import find_plane, looks_like_classes, read_picture
+from capsule_zoo.scenes.labels.rasters import (
+    find_plane,
+    fit_raster,
+    looks_like_classes,
+    read_picture,
+)
+from capsule_zoo.scenes.labels.tables import read_points
 from capsule_zoo.scenes.labels.vectors import is_vector_file, read_vectors
 from capsule_zoo.scenes.scene import Scene
 

@@ -15,8 +15,7 @@ import numpy as np
 from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo.scenes.georeference import LONGITUDE_LATITUDE, Points, could_be_degrees, to_pixels
 from capsule_zoo.scenes.io.limits import file_head, list_first, read_text
-from capsule_zoo.scenes.io.read_options import ReadOptions
-from capsule_zoo.scenes.io.variables import explain_unknown_format
+from capsule_zoo.scenes.io.reader import ReadOptions, explain_unknown_format
 from capsule_zoo.scenes.labels.classes import LabelMap, drop_disputed
 from capsule_zoo.scenes.labels.columns import read_classes
 from capsule_zoo.scenes.scene import Scene

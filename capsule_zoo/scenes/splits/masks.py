@@ -9,7 +9,7 @@ import numpy as np
 from capsule_zoo._base.errors import InputError
 from capsule_zoo._base.files import StrPath, atomic_path, user_path
 from capsule_zoo.scenes.io.limits import reading, shape_text
-from capsule_zoo.scenes.io.read_options import ReadOptions
+from capsule_zoo.scenes.io.reader import ReadOptions
 from capsule_zoo.scenes.labels.classes import LabelMap
 from capsule_zoo.scenes.labels.finding import open_labels, read_split_maps
 from capsule_zoo.scenes.scene import Scene

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from capsule_zoo._base.errors import InputError, choices, notice
-from capsule_zoo.scenes.io.read_options import ReadOptions
+from capsule_zoo.scenes.io.reader import ReadOptions
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.splits.masks import Split, load_split, read_masks, save_split
 from capsule_zoo.scenes.splits.spatial import near, training_blocks, training_fields

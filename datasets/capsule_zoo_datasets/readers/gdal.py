@@ -1,11 +1,13 @@
-"""Any local raster that GDAL opens, through rasterio."""
+"""Any local raster that GDAL opens, through rasterio. GDAL is kept off the network."""
 
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +16,9 @@ from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo._base.numbers import parse_number
 from capsule_zoo.scenes import FileArray, Reader, Variable
 from capsule_zoo.scenes.bands import parse_wavelengths
-from capsule_zoo.scenes.io.limits import require_plausible, require_room
-from capsule_zoo.scenes.io.stacks import stack_bands
-from capsule_zoo_datasets.readers.shared import gdal_files
-from capsule_zoo_datasets.readers.shared.envi_header import Header, find_header_beside
-from capsule_zoo_datasets.readers.shared.gdal_files import open_raster
+from capsule_zoo.scenes.io.band_files import stack_bands
+from capsule_zoo.scenes.io.limits import file_head, require_plausible, require_room
+from capsule_zoo_datasets.readers.envi import Header, find_header_beside
 
 # GDAL would take a table of points for a grid. Pictures and ENVI files are read elsewhere.
 _NOT_RASTERS = (".csv", ".tsv", ".json", ".geojson", ".shp", ".zip")
@@ -26,6 +26,19 @@ _OTHERS_DRIVERS = ("XYZ", "PNG", "JPEG", "GIF", "BIGGIF", "BMP", "ENVI")
 _ALPHA_SAMPLE = 4096
 # An alpha band is clear or opaque but for feathered edges; a measurement is seldom either.
 _CLEAR_OR_OPAQUE = 0.75
+SERVICE = re.compile(rb"<(GDAL_WM|WCS_GDAL|GDALTileIndex|WM[ST]\w*Capabilities|TileMap)", re.I)
+# These drivers fetch, or open other files that cannot be listed beforehand.
+_INDIRECT = re.compile(
+    "WMS|WMTS|WCS|HTTP|OGCAPI|NGW|PLMOSAIC|EEDAI?|DAAS|STAC..|PostGISRaster|GTI|KMLSUPEROVERLAY"
+    "|MRF|MAP|DERIVED"
+)
+_REMOTE = re.compile(r"(^|[\s\"':=])(/vsi\w+[/?\\]|[\w+]{2,}://)")
+_SUBDATASET = re.compile(r'(?:NETCDF|HDF5):"?([^"]+?)"?:[\w/ ]+', re.I)
+_SOURCE_KEYS = re.compile(r"source(filename|dataset)|overview_file|[xy]_dataset|dempath", re.I)
+# GDAL's own cache would grow to a twentieth of the machine's memory.
+_SETTINGS = {"GDAL_CACHEMAX": 64 << 20, "CPL_VSIL_CURL_ALLOWED_FILENAME": "none"}
+# Seeking side files for each page of a TIFF would be slow.
+_PAGE_SETTINGS = {"GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR"}
 
 
 class GDALReader(Reader):
@@ -34,7 +47,7 @@ class GDALReader(Reader):
     priority = -4
 
     def recognises(self, path: Path, head: bytes) -> bool:
-        if b"<VRTDataset" in head or gdal_files.SERVICE.search(head):
+        if b"<VRTDataset" in head or SERVICE.search(head):
             return True
         if path.suffix.lower() not in _NOT_RASTERS:
             with suppress(OSError), open_raster(path.absolute()) as image:
@@ -42,7 +55,7 @@ class GDALReader(Reader):
         return False
 
     def read(self, path: Path) -> dict[str, Variable]:
-        gdal_files.require_local(path, set())
+        require_local(path, set())
         with open_raster(path.absolute()) as image:
             parts = {name.rpartition(":")[2]: name for name in image.subdatasets}
             names = {"image": path.absolute()} if image.count else parts
@@ -152,7 +165,7 @@ def _find_class_names(path: Path, image: Any) -> dict[int, str]:
     names = {}
     described = path if image.driver == "VRT" else Path(f"{path}.aux.xml")
     if image.count == 1 and described.is_file() and described.stat().st_size:
-        categories = gdal_files.parse_xml(described).iterfind("*/CategoryNames/Category")
+        categories = parse_xml(described).iterfind("*/CategoryNames/Category")
         names = {value: (category.text or "").strip() for value, category in enumerate(categories)}
     for key, name in _lower(image.tags() | image.tags(1)).items():
         if match := re.fullmatch(r"class_(\d{1,9})", key):
@@ -177,3 +190,73 @@ def _find_wavelengths(image: Any, tags: list[dict[str, str]]) -> NDArray[np.floa
         if len(texts) == image.count and (found := parse_wavelengths(texts, unit)) is not None:
             return found
     return None
+
+
+@contextmanager
+def open_raster(name: Path | str) -> Iterator[Any]:
+    """Open a file or a subdataset with the drivers that read local files."""
+    import rasterio
+
+    settings = _SETTINGS | (_PAGE_SETTINGS if str(name).startswith("GTIFF_DIR:") else {})
+    with warnings.catch_warnings(action="ignore"), rasterio.Env(**settings) as env:
+        drivers = [driver for driver in env.drivers() if not _INDIRECT.fullmatch(driver)]
+        with rasterio.io.DatasetReader(name, driver=drivers) as image:
+            yield image
+
+
+def require_local(path: Path, seen: set[Path]) -> None:
+    """Refuse a file that leads to anything but local rasters, before GDAL follows it."""
+    if path.resolve() in seen:
+        return
+    seen.add(path.resolve())
+    head = file_head(path)
+    if SERVICE.search(head):
+        raise _refuse_remote(path, "a web service or a tile index")
+    sides = [Path(f"{path}{suffix}") for suffix in (".aux.xml", ".ovr", ".msk", ".OVR", ".MSK")]
+    for side in sides:
+        if side.is_file() and side.stat().st_size:
+            require_local(side, seen)
+    if b"<VRTDataset" not in head and not path.name.endswith(".aux.xml"):
+        if b"\0" not in head and (remote := re.search(rb"/vsi\w+/\S+", head)):
+            raise _refuse_remote(path, remote[0].decode(errors="replace"))
+        return
+    for holder in parse_xml(path).iter():
+        for source in _find_sources(path, holder):
+            require_local(source, seen)
+            if holder.get("subClass") != "VRTRawRasterBand":
+                with open_raster(source):  # The VRT itself would try it with every driver.
+                    pass
+
+
+def parse_xml(path: Path) -> ElementTree.Element:
+    """Parse a VRT or an .aux.xml, whose descriptions may be in any encoding."""
+    return ElementTree.fromstring(path.read_text("utf-8-sig", "replace").strip())
+
+
+def _find_sources(path: Path, holder: ElementTree.Element) -> Iterator[Path]:
+    """GDAL takes a setting from an attribute or from an element, in any letter case."""
+    settings: list[tuple[str, str, dict[str, str]]] = [
+        (key, value, {}) for key, value in holder.items()
+    ]
+    settings += [(item.get("key", item.tag), item.text or "", item.attrib) for item in holder]
+    for key, text, attributes in settings:
+        is_source = _SOURCE_KEYS.fullmatch(key.rpartition("}")[2])
+        name = match[1] if (match := _SUBDATASET.fullmatch(text.strip())) else text.strip()
+        is_option = holder.tag in ("OpenOptions", "Step")
+        if (is_source or is_option) and _REMOTE.search(name):
+            raise _refuse_remote(path, name)
+        if is_source:
+            is_relative = any(
+                k.lower() == "relativetovrt" and v != "0" for k, v in attributes.items()
+            )
+            source = path.parent / name if is_relative else Path(name).absolute()
+            if not source.is_file():
+                raise InputError(f"{path}: it needs {source}, which is no local file. Restore it.")
+            yield source
+
+
+def _refuse_remote(path: Path, target: str) -> InputError:
+    return InputError(
+        f"{path}: it points at {target[:200]}, and only plain local files are read, never a URL or "
+        "the network. Download or unpack the data, and point at that copy."
+    )

@@ -8,9 +8,14 @@ from typing import Any
 from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo.scenes import Reader, Variable
 from capsule_zoo.scenes.io.arrays import rearrange
-from capsule_zoo.scenes.io.stacks import BandStack
-from capsule_zoo_datasets.readers.gdal import GDALArray, describe_image, find_grid
-from capsule_zoo_datasets.readers.shared.gdal_files import open_raster, require_local
+from capsule_zoo.scenes.io.band_files import BandStack
+from capsule_zoo_datasets.readers.gdal import (
+    GDALArray,
+    describe_image,
+    find_grid,
+    open_raster,
+    require_local,
+)
 
 
 class GeoTIFFReader(Reader):

@@ -14,8 +14,13 @@ from capsule_zoo.scenes import Reader, Variable
 from capsule_zoo.scenes.io.arrays import rearrange
 from capsule_zoo.scenes.io.limits import require_room
 from capsule_zoo_datasets.readers.hdf5 import HDF5Array, is_elsewhere, list_nodes, open_file
-from capsule_zoo_datasets.readers.shared.entries import Entries, Entry, nearest, simplify
-from capsule_zoo_datasets.readers.shared.named_arrays import list_rasters
+from capsule_zoo_datasets.readers.named_arrays import (
+    Entries,
+    Entry,
+    list_rasters,
+    nearest,
+    simplify,
+)
 
 _VALUE_TYPES, _MATRIX, _COMPRESSED = {1, 2, 3, 4, 5, 6, 7, 9, 12, 13, 16, 17, 18}, 14, 15
 _CHAR, _SPARSE, _LAST_NUMERIC, _COMPLEX = 4, 5, 15, 0x800

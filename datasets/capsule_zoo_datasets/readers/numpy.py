@@ -8,8 +8,7 @@ from capsule_zoo._base.errors import InputError
 from capsule_zoo.scenes import Reader, Variable
 from capsule_zoo.scenes.io.arrays import RawArray, read_npz, rearrange
 from capsule_zoo.scenes.io.limits import file_head
-from capsule_zoo_datasets.readers.shared.entries import Entry
-from capsule_zoo_datasets.readers.shared.named_arrays import list_rasters
+from capsule_zoo_datasets.readers.named_arrays import Entry, list_rasters
 
 
 class NumPyReader(Reader):

@@ -1,1 +1,0 @@
-"""What several readers have in common."""
