@@ -11,7 +11,7 @@ from statistics import mean, stdev
 from typing import Any
 
 import capsule_zoo as cz
-from capsule_zoo.reports.comparison_tables import tables
+from capsule_zoo.reports.comparison import list_tables
 
 SEEDS = 5
 COMPARISON_SEEDS = 3
@@ -97,7 +97,7 @@ def routings_table(splits: Splits, out: Path) -> str:
     """Every installed routing against ``uniform``, with nothing else changed."""
     routings = sorted(cz.list_components("routing"), key=lambda name: name != "uniform")
     summary = compare(out / "routings", vary={"routing": routings}, **splits[FEW_LABELS])
-    parts = [markdown(f"{FEW_LABELS}: {t.title}", t.header, t.rows) for t in tables(summary)]
+    parts = [markdown(f"{FEW_LABELS}: {t.title}", t.header, t.rows) for t in list_tables(summary)]
     return "\n".join([*parts, summary["verdict"], ""])
 
 

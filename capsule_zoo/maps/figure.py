@@ -32,9 +32,8 @@ def save_map_figure(
     step = math.ceil(longest / _MAP_PIXELS)
     with new_figure(*(max(1, _MAP_INCHES * side / longest) for side in (cols, rows))) as figure:
         axes = figure.add_axes((0, 0, 1, 1), xlabel="column", ylabel="row")
-        axes.imshow(
-            paint(ids[::step, ::step], colours), extent=(-0.5, cols - 0.5, rows - 0.5, -0.5)
-        )
+        extent = -0.5, cols - 0.5, rows - 0.5, -0.5
+        axes.imshow(paint(ids[::step, ::step], colours), extent=extent)
         axes.set_title(one_line(title, 160), loc="left", fontsize=11)
         axes.locator_params(integer=True)
         axes.legend(

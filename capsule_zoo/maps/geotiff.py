@@ -57,6 +57,7 @@ def _compress(path: Path, raster: Raster) -> None:
         "width": raster.shape[1],
         "count": len(raster.band_names),
         "dtype": raster.dtype.name,
+        "compress": "deflate",
         "nodata": raster.nodata,
         "crs": raster.parse_crs(),
         "transform": rasterio.Affine.from_gdal(*transform) if transform else None,
@@ -68,9 +69,7 @@ def _compress(path: Path, raster: Raster) -> None:
             yield window, np.atleast_3d(values).transpose(2, 0, 1)
 
     with rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES, GDAL_PAM_ENABLED=False):
-        with rasterio.open(
-            path, "w", "GTiff", compress="deflate", bigtiff="if_safer", **profile, **_LAYOUT
-        ) as file:
+        with rasterio.open(path, "w", "GTiff", bigtiff="if_safer", **profile, **_LAYOUT) as file:
             file.update_tags(TIFFTAG_SOFTWARE=WRITER)
             file.descriptions = raster.band_names
             if not raster.scores:

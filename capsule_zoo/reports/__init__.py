@@ -1,6 +1,6 @@
 """What is drawn from a finished run: the ``figures`` of ``explain``, and the HTML ``pages``."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from capsule_zoo._base.files import StrPath
@@ -9,19 +9,16 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def _make_plot_function(name: str) -> Callable[..., "Figure"]:
-    def plot(run: StrPath, data: StrPath | None = None, **options: Any) -> "Figure":
-        """Return this figure of a saved run. The options are those of ``explain``."""
-        # Every run imports this package for its page, which needs none of matplotlib's figures.
-        from capsule_zoo.reports.figures import FIGURES, open_subject
+def _plot(name: str, run: StrPath, data: StrPath | None = None, **options: Any) -> "Figure":
+    """Return a figure of a saved run. The options are those of ``explain``."""
+    # Every run imports this package for its page, which needs none of matplotlib's figures.
+    from capsule_zoo.reports.figures import FIGURES, open_subject
 
-        return FIGURES[name](open_subject(run, data, **options))
-
-    return plot
+    return FIGURES[name](open_subject(run, data, **options))
 
 
-plot_reconstructions = _make_plot_function("reconstructions")
-plot_perturbations = _make_plot_function("perturbations")
-plot_couplings = _make_plot_function("couplings")
-plot_votes = _make_plot_function("votes")
-plot_band_importance = _make_plot_function("band-importance")
+plot_reconstructions = partial(_plot, "reconstructions")
+plot_perturbations = partial(_plot, "perturbations")
+plot_couplings = partial(_plot, "couplings")
+plot_votes = partial(_plot, "votes")
+plot_band_importance = partial(_plot, "band-importance")

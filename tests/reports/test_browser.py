@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from capsule_zoo.reports.pages.comparison import write_comparison_report
+from capsule_zoo.reports.comparison import write_comparison_report
 
 BROKEN_PICTURES = "[...document.images].filter(i => !i.complete || !i.naturalWidth).map(i => i.alt)"
 

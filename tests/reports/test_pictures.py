@@ -6,12 +6,16 @@ import torch
 from torch import nn
 
 import capsule_zoo as cz
-from capsule_zoo.reports.figures import band_importance, open_subject, votes
-from capsule_zoo.reports.figures.couplings import draw_couplings, record_routing
+from capsule_zoo.reports.figures import band_importance, open_subject
 from capsule_zoo.reports.figures.decoding import draw_perturbations, draw_reconstructions
-from capsule_zoo.reports.figures.image_subject import ImageSubject
-from capsule_zoo.reports.figures.scene_subject import SceneSubject
-from capsule_zoo.reports.figures.subject import NotApplicableError
+from capsule_zoo.reports.figures.routing import (
+    draw_couplings,
+    draw_votes,
+    map_votes,
+    measure_lead_lost,
+    record_routing,
+)
+from capsule_zoo.reports.figures.subjects import ImageSubject, NotApplicableError, SceneSubject
 from capsule_zoo.runs.classifier import ImageClassifier, TrainingImages
 from capsule_zoo.scenes.scene import Scene
 
@@ -54,7 +58,7 @@ class Watcher(nn.Module):
 def test_covering_finds_the_pixel_that_decides():
     image = torch.zeros(1, 1, 9, 12)
     image[0, 0, 8, 3] = image[0, 0, 2, 9] = 1
-    lost = votes.measure_lead_lost(subject_of(Watcher((1, 9, 12), (0, 8, 3)), image), 0)
+    lost = measure_lead_lost(subject_of(Watcher((1, 9, 12), (0, 8, 3)), image), 0)
     assert lost[8, 3] == lost.max() == pytest.approx(np.tanh(0.5))
     assert not lost[:7].any() and not lost[:, 5:].any()
 
@@ -80,7 +84,7 @@ def test_band_importance_finds_the_band_that_nothing_replaces():
 
 def test_votes_by_position_add_up_to_the_winning_capsule():
     subject = capsules()
-    found = votes.map_votes(subject, 1)
+    found = map_votes(subject, 1)
     assert found.shape == (3, 4)
     assert found.sum() ** 2 / (1 + found.sum() ** 2) == pytest.approx(
         float(subject.score(subject.inputs)[1].max()), rel=1e-4
@@ -88,7 +92,7 @@ def test_votes_by_position_add_up_to_the_winning_capsule():
     with torch.no_grad():
         by_place = subject.classifier.network.layers[-1].weight.unflatten(0, (2, 3, 4))
         by_place[:, :2] = by_place[:, :, 2:] = by_place[:, :, 0] = 0
-    assert np.argwhere(votes.map_votes(subject, 1)).tolist() == [[2, 1]]
+    assert np.argwhere(map_votes(subject, 1)).tolist() == [[2, 1]]
 
 
 def test_the_couplings_drawn_are_those_of_each_pass():
@@ -166,4 +170,4 @@ def test_pictures_that_do_not_apply_say_why():
     ]:
         with pytest.raises(NotApplicableError, match=reason):
             draw(subject)
-    assert len(votes.draw_votes(plain).axes) == 2
+    assert len(draw_votes(plain).axes) == 2

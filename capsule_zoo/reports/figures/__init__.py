@@ -5,10 +5,14 @@ from typing import Any
 
 from capsule_zoo._base.errors import InputError
 from capsule_zoo._base.files import StrPath
-from capsule_zoo.reports.figures import band_importance, couplings, decoding, votes
-from capsule_zoo.reports.figures.image_subject import ImageSubject
-from capsule_zoo.reports.figures.scene_subject import SceneSubject
-from capsule_zoo.reports.figures.subject import MOST_SHOWN, Sample, Subject
+from capsule_zoo.reports.figures import band_importance, decoding, routing
+from capsule_zoo.reports.figures.subjects import (
+    MOST_SHOWN,
+    ImageSubject,
+    Sample,
+    SceneSubject,
+    Subject,
+)
 from capsule_zoo.runs.saved import load
 from capsule_zoo.runs.tasks import find_task_class
 from capsule_zoo.runs.tasks.images import ImageTask
@@ -17,8 +21,8 @@ from capsule_zoo.runs.tasks.scenes import SceneTask
 FIGURES = {
     "reconstructions": decoding.draw_reconstructions,
     "perturbations": decoding.draw_perturbations,
-    "couplings": couplings.draw_couplings,
-    "votes": votes.draw_votes,
+    "couplings": routing.draw_couplings,
+    "votes": routing.draw_votes,
     "band-importance": band_importance.draw_band_importance,
 }
 _SUBJECTS: dict[type, Any] = {ImageTask: ImageSubject, SceneTask: SceneSubject}

@@ -10,8 +10,13 @@ from numpy.typing import NDArray
 
 from capsule_zoo.maps.colours import BLUE
 from capsule_zoo.reports.bands import BandAxis
-from capsule_zoo.reports.figures.scene_subject import SceneSubject, read_patches
-from capsule_zoo.reports.figures.subject import NotApplicableError, Subject, titled_figure
+from capsule_zoo.reports.figures.subjects import (
+    NotApplicableError,
+    SceneSubject,
+    Subject,
+    read_patches,
+    titled_figure,
+)
 
 GROUPS = 16
 _RIDGE = 1e-6

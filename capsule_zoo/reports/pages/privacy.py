@@ -6,8 +6,6 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from capsule_zoo.evaluation.paired import judge_variants
-
 _SEPARATOR = r"[/\\]" if os.name == "nt" else "/"
 _ROOT = re.compile(rf"(?<![\w.~/)\]%<-])(?:[A-Za-z]:)?{_SEPARATOR}(?=[^\s/])")
 _FOLDERS = re.compile(rf"(?:[^\s,/]+{_SEPARATOR}(?=[^\s,]))*")
@@ -23,17 +21,6 @@ def hide_folders(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [hide_folders(inner) for inner in value]
     return _hide_in_text(value) if isinstance(value, str) else value
-
-
-def hide_comparison_folders(summary: Mapping[str, Any]) -> Any:
-    """Like ``hide_folders``, and number the variants that only their folders told apart."""
-    hidden = hide_folders(summary)
-    variants = hidden["variants"]
-    if len({variant["name"] for variant in variants}) < len(variants):
-        for number, variant in enumerate(variants, 1):
-            variant["name"] += f" (variant {number})"
-        hidden["verdict"] = judge_variants(variants, same_splits=summary["same_splits"])
-    return hidden
 
 
 def _hide_in_command(command: str) -> str:

@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from capsule_zoo._base.text import class_name
 from capsule_zoo.maps.colours import WHITE, hex_colour, paint, palette
 from capsule_zoo.reports.bands import BandAxis, stretch_contrast
-from capsule_zoo.reports.pages.charts import Line, line_chart
-from capsule_zoo.reports.pages.rendering import inline_picture
+from capsule_zoo.reports.pages.rendering import Line, inline_picture, line_chart
 from capsule_zoo.runs.classifier import Classifier
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.splits.masks import Split
@@ -90,9 +89,7 @@ def choose_shown_pixels(preferred: NDArray[np.bool_], step: int) -> tuple[NDArra
     would make errors look more common than they are.
     """
     padded = np.pad(preferred, [(0, -side % step) for side in preferred.shape])
-    cells = rearrange(
-        padded, "(row down) (col across) -> row col (down across)", down=step, across=step
-    )
+    cells = rearrange(padded, "(row y) (col x) -> row col (y x)", y=step, x=step)
     down, across = np.divmod(cells.argmax(axis=-1), step)
     rows, cols = step * np.indices(down.shape)
     return rows + down, cols + across

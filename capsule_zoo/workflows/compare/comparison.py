@@ -24,8 +24,7 @@ from capsule_zoo.training.interrupts import advise_on_stop
 from capsule_zoo.training.launch import join_processes, require_shareable
 from capsule_zoo.workflows.compare import folder as stored
 from capsule_zoo.workflows.compare.diagnostics import diagnose_run
-from capsule_zoo.workflows.compare.trials import try_variants
-from capsule_zoo.workflows.compare.variants import Request
+from capsule_zoo.workflows.compare.variants import Request, try_variants
 from capsule_zoo.workflows.train import run_training
 
 # A process takes a run by making a folder in this one, which holds on network file systems too.

@@ -20,15 +20,12 @@ from capsule_zoo.registry.config import (
     read_config,
     require_format,
 )
-from capsule_zoo.reports.comparison_tables import as_csv, as_markdown
-from capsule_zoo.reports.pages.comparison import write_comparison_report
-from capsule_zoo.reports.pages.privacy import hide_comparison_folders
+from capsule_zoo.reports.comparison import as_csv, as_markdown, write_comparison_report
 from capsule_zoo.runs import folder as files
 from capsule_zoo.runs.tasks.interface import optional_step
 from capsule_zoo.sources.fingerprints import is_same_data
 from capsule_zoo.workflows.compare.code_digest import digest_code
-from capsule_zoo.workflows.compare.trials import Trial
-from capsule_zoo.workflows.compare.variants import Request, Variant
+from capsule_zoo.workflows.compare.variants import Request, Trial, Variant
 
 REQUEST = "request.json"
 SUMMARY, CSV, MARKDOWN = "comparison.json", "comparison.csv", "comparison.md"
@@ -146,7 +143,7 @@ class Comparison:
         }
         write_json(self.folder / SUMMARY, summary)
         write_text(self.folder / CSV, as_csv(summary))
-        write_text(self.folder / MARKDOWN, as_markdown(hide_comparison_folders(summary)))
+        write_text(self.folder / MARKDOWN, as_markdown(summary))
         return summary
 
     def finish(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What a comparison asks for: ``train``'s arguments, the values to vary, and the seeds."""
+"""A comparison's variants: listing them from what was asked, and trying each before any trains."""
 
 import hashlib
 import itertools
@@ -11,14 +11,21 @@ from pathlib import Path
 from typing import Any
 
 from capsule_zoo import registry
-from capsule_zoo._base.errors import InputError
+from capsule_zoo._base.errors import InputError, notice
+from capsule_zoo._base.progress import Progress
 from capsule_zoo._base.yamlfiles import parse_value, plain
+from capsule_zoo.images.opening import is_image_source
 from capsule_zoo.registry.config import COMPONENT_SECTIONS, Sections, merge, sections_from
 from capsule_zoo.registry.options import convert_option, option_key, settings_from
-from capsule_zoo.reports.comparison_tables import UNSET, format_varied
-from capsule_zoo.runs.request import command_words, layers_from_arguments
+from capsule_zoo.reports.comparison import UNSET, format_varied
+from capsule_zoo.runs.request import RunRequest, command_words, layers_from_arguments
+from capsule_zoo.runs.tasks import open_task
+from capsule_zoo.scenes.splits.split import parse_split
 from capsule_zoo.sources.opening import DataSettings
+from capsule_zoo.training.devices import choose_device, own_randomness
 from capsule_zoo.training.settings import TrainSettings
+from capsule_zoo.training.world import World
+from capsule_zoo.workflows.train import plan_run
 
 DEFAULT_SEEDS = 3
 MOST_RUNS = 10_000
@@ -190,3 +197,57 @@ def _storable(key: str, value: Any) -> Any:
     if isinstance(value, Mapping):
         return {str(k): _storable(key if k == "name" else k, v) for k, v in value.items()}
     return plain(value.tolist() if hasattr(value, "tolist") else value)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What a variant's first run resolves to.
+
+    Attributes:
+        split: A digest of the data, and of which samples train and which are tested.
+        fitted: The ``data`` options that were left open, and so follow this variant's model.
+    """
+
+    variant: Variant
+    config: dict[str, Any]
+    split: str
+    fitted: dict[str, Any]
+
+
+def try_variants(variants: Sequence[Variant], progress: Progress) -> list[Trial]:
+    """Refuse any variant that could not be trained and tested, and give all the same samples."""
+    trials = []
+    for done, variant in enumerate(variants):
+        progress("Checking the variants", done, len(variants))
+        trials.append(_try_variant(variant))
+    for option, choose in (("buffer", max), ("image_size", min)):
+        for index, trial in enumerate(trials):
+            source = trial.config["data"]["source"]
+            peers = [other.fitted for other in trials if other.config["data"]["source"] == source]
+            values = [fitted[option] for fitted in peers if option in fitted]
+            if option in trial.fitted and trial.fitted[option] != (shared := choose(values)):
+                notice(f"All variants get data.{option}={shared}, so that their samples are alike.")
+                trials[index] = _try_variant(trial.variant.with_option("data", option, shared))
+    return trials
+
+
+def _try_variant(variant: Variant) -> Trial:
+    try:
+        world = World(choose_device(variant.device))
+        with own_randomness(world.device):
+            request = RunRequest.from_sections(variant.sections)
+            plan = plan_run(open_task(request.source, world), request, world)
+            if (tested := plan.task.test_fingerprint) is None:
+                cause = "has no test side, so there is nothing to compare."
+                raise InputError(f"--split {plan.task.split_name}: {cause}")
+            plan.cut_training_set()
+    except InputError as error:
+        raise InputError(f"With {variant.name}: {error}" if variant.options else error) from error
+    data, fitted = plan.config["data"], {}
+    _, height, width = plan.job.classifier.input_shape
+    if data["buffer"] is None and parse_split(data["split"]).kind == "blocks":
+        fitted["buffer"] = height // 2
+    is_folder = Path(data["source"]).is_dir() and is_image_source(Path(data["source"]))
+    if is_folder and "image_size" not in variant.sections.get("data", {}):
+        fitted["image_size"] = [height, width]
+    return Trial(variant, plan.config, plan.task.fingerprint + tested, fitted)

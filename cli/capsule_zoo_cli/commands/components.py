@@ -65,8 +65,7 @@ def info(kind: str, name: str) -> None:
     *shared.PARTS,
     shared.DEVICE,
     shared.BACKEND,
-    shared.FORCE,
-    shared.JSON,
+    *shared.OUTPUT,
 )
 def build(**arguments: Any) -> None:
     """Assemble a model, run one batch, and show its layers, shapes and parameters."""

@@ -9,12 +9,7 @@ import typer
 import capsule_zoo as cz
 from capsule_zoo._base.errors import InputError
 from capsule_zoo._base.text import percent
-from capsule_zoo.evaluation.scoreboard import (
-    FIGURES,
-    describe_better_baseline,
-    list_figures,
-    list_scores,
-)
+from capsule_zoo.evaluation import scoreboard
 from capsule_zoo.registry.config import sections_from
 from capsule_zoo_cli import options as shared
 from capsule_zoo_cli.console import call_with_progress, offer_json, print_table, say, tell
@@ -25,7 +20,7 @@ commands = Commands("Train and use")
 _DATA = (shared.DATA, shared.DATA_DIR, *shared.READING_LABELS, *shared.READING_CUBE)
 _RECIPE = (*shared.SPLITTING, shared.MODEL, *shared.PARTS, shared.REFINER, *shared.TRAINING)
 _MACHINE = (shared.DEVICE, shared.BACKEND, shared.DEVICES)
-_RUN_OPTIONS = (*_DATA, *_RECIPE, *_MACHINE, shared.FORCE, shared.JSON)
+_RUN_OPTIONS = (*_DATA, *_RECIPE, *_MACHINE, *shared.OUTPUT)
 _RUN = argument("run", "A run folder, or its model.safetensors.", Path)
 _CUBE = (shared.DATA, shared.DATA_DIR, *shared.READING_CUBE)
 _CLASSIFYING = (
@@ -77,7 +72,7 @@ def train(**arguments: Any) -> None:
 )
 def compare(vary: Sequence[str] = (), **arguments: Any) -> None:
     """Train variants over several seeds on the same splits, and say which differ."""
-    from capsule_zoo.reports.comparison_tables import list_tables
+    from capsule_zoo.reports.comparison import list_tables
     from capsule_zoo.workflows.compare.variants import parse_vary
 
     result = call_with_progress(cz.compare, arguments | {"vary": parse_vary(vary)})
@@ -100,8 +95,7 @@ def compare(vary: Sequence[str] = (), **arguments: Any) -> None:
     "evaluate",
     _RUN,
     switch("--assume-unseen", "Do not look for training samples in --data."),
-    *_CUBE,
-    *shared.READING_LABELS,
+    *_DATA,
     *_CLASSIFYING,
     shared.JSON,
 )
@@ -124,8 +118,7 @@ def evaluate(**arguments: Any) -> None:
     *_CUBE,
     *_CLASSIFYING,
     shared.DEVICES,
-    shared.FORCE,
-    shared.JSON,
+    *shared.OUTPUT,
 )
 def predict(**arguments: Any) -> None:
     """Give a class to every pixel of a scene, or to every image."""
@@ -164,8 +157,7 @@ def predict(**arguments: Any) -> None:
         name="samples",
     ),
     *_CUBE,
-    shared.FORCE,
-    shared.JSON,
+    *shared.OUTPUT,
 )
 def explain(**arguments: Any) -> None:
     """Draw a saved run's reconstructions, perturbations, couplings, votes and band-importance."""
@@ -181,8 +173,7 @@ def explain(**arguments: Any) -> None:
     "export",
     _RUN,
     option("--out", "FILE", "The .onnx file to write.", Path, default=...),
-    shared.FORCE,
-    shared.JSON,
+    *shared.OUTPUT,
 )
 def export(**arguments: Any) -> None:
     """Export a saved run to ONNX, preprocessing included."""
@@ -214,11 +205,12 @@ def print_metrics(metrics: Mapping[str, Any]) -> None:
     ]
     print_table(("Id", "Class", "Tested", "Accuracy %"), classes, text_columns=2)
     scores = [
-        (title, *(percent(score[key]) for key in FIGURES))
-        for title, score in list_scores(metrics).items()
+        (title, *(percent(score[key]) for key in scoreboard.FIGURES))
+        for title, score in scoreboard.list_scores(metrics).items()
     ]
-    print_table((f"On {test['samples']:,} test samples", *FIGURES.values()), scores)
-    if warning := describe_better_baseline(metrics["model"], list_figures(metrics)):
+    print_table((f"On {test['samples']:,} test samples", *scoreboard.FIGURES.values()), scores)
+    figures = scoreboard.list_figures(metrics)
+    if warning := scoreboard.describe_better_baseline(metrics["model"], figures):
         say(f"{warning}\n", style="bold")
     if "leakage" in metrics:
         say(f"{metrics['leakage']['verdict']}\n")

@@ -12,8 +12,7 @@ from PIL import Image
 import capsule_zoo as cz
 from capsule_zoo import registry
 from capsule_zoo._base.progress import silent
-from capsule_zoo.workflows.compare.trials import try_variants
-from capsule_zoo.workflows.compare.variants import Request
+from capsule_zoo.workflows.compare.variants import Request, try_variants
 from support.images import TINY_CNN
 from support.scenes import make_scene, write_scene
 

@@ -1,15 +1,19 @@
-"""A comparison's summary as tables, Markdown and CSV."""
+"""A comparison's summary as tables, a page, Markdown and CSV."""
 
 import csv
 import io
 import json
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from capsule_zoo._base.files import StrPath
 from capsule_zoo._base.text import as_spreadsheet_text
-from capsule_zoo.evaluation.paired import CONFIDENCE
+from capsule_zoo.evaluation.paired import CONFIDENCE, judge_variants
 from capsule_zoo.evaluation.scoreboard import BASELINE_TITLES, FIGURES
+from capsule_zoo.reports.pages.privacy import hide_folders
+from capsule_zoo.reports.pages.rendering import strip_chart, write_page
 
 Summary = Mapping[str, Any]
 
@@ -81,9 +85,28 @@ def list_tables(summary: Summary) -> list[Table]:
     return [table for table in tables if table.rows]
 
 
+def write_comparison_report(path: StrPath, summary: Summary) -> None:
+    """Write one page from what comparison.json holds."""
+    summary = _hide_folders(summary)
+    variants = summary["variants"]
+    sources = {PurePath(variant["data"]).name for variant in variants if variant["data"]}
+    subject = ", ".join(summary["varied"]) or "seeds"
+    scores = {v["name"]: v["figures"].get("overall_accuracy") for v in variants}
+    gains = {v["name"]: v["difference"] for v in variants if v["difference"]}
+    write_page(
+        path,
+        "comparison",
+        title=f"Comparing {subject}" + (f" on {sources.pop()}" if len(sources) == 1 else ""),
+        summary=summary,
+        tables=list_tables(summary),
+        accuracies=strip_chart({name: (s["values"], []) for name, s in scores.items() if s}),
+        gains=strip_chart({k: ([g["mean"]], [g["low"], g["high"]]) for k, g in gains.items()}, [0]),
+    )
+
+
 def as_markdown(summary: Summary) -> str:
     """Return the tables, the verdict and the command."""
-    parts = []
+    summary, parts = _hide_folders(summary), []
     for title, header, rows, words in list_tables(summary):
         rule = ["---"] * words + ["---:"] * (len(header) - words)
         lines = [f"| {' | '.join(map(_escape, row))} |" for row in (header, rule, *rows)]
@@ -108,6 +131,17 @@ def as_csv(summary: Summary) -> str:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows([rows[0], *(row.values() for row in rows)])
     return text.getvalue()
+
+
+def _hide_folders(summary: Summary) -> Any:
+    """Like ``hide_folders``, and number the variants that only their folders told apart."""
+    hidden = hide_folders(summary)
+    variants = hidden["variants"]
+    if len({variant["name"] for variant in variants}) < len(variants):
+        for number, variant in enumerate(variants, 1):
+            variant["name"] += f" (variant {number})"
+        hidden["verdict"] = judge_variants(variants, same_splits=summary["same_splits"])
+    return hidden
 
 
 def _list_figures(summary: Summary) -> Sequence[str]:
