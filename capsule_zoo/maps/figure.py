@@ -1,28 +1,58 @@
-"""A class map as a picture with a legend."""
+"""Figures that touch no pyplot state and never read a name as mathematics; a map is one."""
 
 import math
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.text import Text
 from numpy.typing import NDArray
 
+from capsule_zoo._base.files import WRITER, atomic_path
 from capsule_zoo._base.text import one_line
 from capsule_zoo.maps.colours import WHITE, hex_colour, paint, palette
 
+_DPI = 130
+_STYLE: Any = {
+    "font.size": 9,
+    "axes.titlesize": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.formatter.useoffset": False,
+    "image.interpolation": "nearest",
+    "legend.frameon": False,
+}
 _MAP_INCHES, _MAP_PIXELS = 6.5, 1700
 _LEGEND_ROWS, _LEGEND_COLUMNS = 26, 4
+
+
+@contextmanager
+def new_figure(width: float, height: float, layout: Any = None) -> Iterator[Figure]:
+    """Yield a figure to draw in, which keeps its look wherever it is later rendered."""
+    with rc_context(_STYLE):
+        yield (figure := Figure((width, height), _DPI, layout=layout))
+    for text in figure.findobj(Text):
+        text.set(parse_math=False, usetex=False)
+
+
+def save_figure(figure: Figure, path: Path, **options: Any) -> None:
+    """Write a PNG that names its maker and itself. A letter that the font lacks becomes a box."""
+    metadata = {"Software": WRITER, "Title": path.name}
+    with atomic_path(path) as temporary, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure.savefig(temporary, facecolor="white", metadata=metadata, **options)
 
 
 def save_map_figure(
     path: Path, ids: NDArray[Any], class_names: Mapping[int, str], *, title: str
 ) -> None:
     """Draw (rows, cols) class ids, 0 for no data, with a legend of the named and the present."""
-    from matplotlib.patches import Patch
-
-    from capsule_zoo.maps.canvas import new_figure, save_figure
-
     (rows, cols), longest = ids.shape, max(ids.shape)
     colours = palette({*np.unique(ids).tolist(), *class_names} - {0})
     legend = {one_line(f"{i}  {class_names.get(i, '')}", 44): rgb for i, rgb in colours.items()}

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 from capsule_zoo._base.files import StrPath
 from capsule_zoo._base.text import as_spreadsheet_text
-from capsule_zoo.evaluation.paired import CONFIDENCE, judge_variants
-from capsule_zoo.evaluation.scoreboard import BASELINE_TITLES, FIGURES
+from capsule_zoo.evaluation.scoreboard import BASELINE_TITLES, CONFIDENCE, FIGURES, judge_variants
 from capsule_zoo.reports.pages.privacy import hide_folders
 from capsule_zoo.reports.pages.rendering import strip_chart, write_page
 

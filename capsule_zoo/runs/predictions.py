@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from capsule_zoo._base.files import Claim, begins_with, write_text
 from capsule_zoo._base.text import as_spreadsheet_text
 from capsule_zoo.images import ImageSet
-from capsule_zoo.maps.area import pixel_area
 from capsule_zoo.maps.writers import map_writer
 from capsule_zoo.runs.classifier import Classifier
+from capsule_zoo.scenes.georeference import pixel_area
 from capsule_zoo.scenes.inference import Tile
 from capsule_zoo.scenes.scene import Scene
 

@@ -6,7 +6,7 @@ from typing import Any
 from capsule_zoo._base.errors import InputError, choices
 from capsule_zoo._base.files import Output, StrPath, claim_outputs, user_path
 from capsule_zoo._base.progress import Progress, silent
-from capsule_zoo.maps.canvas import save_figure
+from capsule_zoo.maps.figure import save_figure
 from capsule_zoo.reports.figures import FIGURES, open_subject
 from capsule_zoo.reports.figures.subjects import NotApplicableError, Sample
 from capsule_zoo.runs.folder import EXPLAIN, is_figure

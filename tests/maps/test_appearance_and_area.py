@@ -3,10 +3,9 @@ import pytest
 from PIL import Image
 from scipy.spatial.distance import pdist
 
-from capsule_zoo.maps.area import pixel_area
 from capsule_zoo.maps.colours import _to_lab, palette
 from capsule_zoo.maps.figure import save_map_figure
-from capsule_zoo.scenes.georeference import crs_from_epsg
+from capsule_zoo.scenes.georeference import crs_from_epsg, pixel_area
 from support.scenes import make_scene
 
 

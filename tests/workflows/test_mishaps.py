@@ -29,7 +29,7 @@ class Deaf(cz.Squash):
     ("step", "what"),
     [
         ("workflows.writing.write_run_report", "report.html"),
-        ("runs.tasks.scenes.save_map_figure", "map.png"),
+        ("maps.figure.save_map_figure", "map.png"),
         ("runs.tasks.scenes.audit", "audit"),
     ],
 )

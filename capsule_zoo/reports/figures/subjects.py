@@ -21,8 +21,8 @@ from torch import Tensor
 from capsule_zoo._base.errors import InputError
 from capsule_zoo._base.text import class_name, one_line
 from capsule_zoo.images.samples import unit_range
-from capsule_zoo.maps.canvas import new_figure
 from capsule_zoo.maps.colours import BLUE
+from capsule_zoo.maps.figure import new_figure
 from capsule_zoo.reports.bands import BandAxis, stretch_contrast
 from capsule_zoo.reports.pages.image_exhibits import as_rgb
 from capsule_zoo.runs.classifier import Classifier

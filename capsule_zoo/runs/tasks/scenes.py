@@ -13,7 +13,6 @@ from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo._base.files import Claim, Output, StrPath, atomic_path
 from capsule_zoo.evaluation.audit import audit
 from capsule_zoo.evaluation.metrics import score
-from capsule_zoo.maps.figure import save_map_figure
 from capsule_zoo.maps.writers import list_map_outputs
 from capsule_zoo.models.assembly import Blueprint
 from capsule_zoo.registry.config import saved_sections
@@ -192,6 +191,8 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
         title = f"{config['model']['name']} on {Path(scene.source).name}"
 
         def draw_map(path: Path) -> None:
+            from capsule_zoo.maps.figure import save_map_figure
+
             save_map_figure(path, mapped.ids, scene.class_names, title=title)
 
         has_data = mapped.ids[self.split.test if self.asked is None else self.asked] > 0

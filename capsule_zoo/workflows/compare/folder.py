@@ -10,16 +10,13 @@ from typing import Any
 
 from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo._base.files import Output, begins_with, claim_outputs, write_json, write_text
-from capsule_zoo.evaluation.paired import judge_variants, paired_difference, spread
-from capsule_zoo.evaluation.scoreboard import list_figures
-from capsule_zoo.registry.config import (
-    FORMAT_VERSION,
-    SECTIONS,
-    Sections,
-    merge,
-    read_config,
-    require_format,
+from capsule_zoo.evaluation.scoreboard import (
+    judge_variants,
+    list_figures,
+    paired_difference,
+    spread,
 )
+from capsule_zoo.registry import config
 from capsule_zoo.reports.comparison import as_csv, as_markdown, write_comparison_report
 from capsule_zoo.runs import folder as files
 from capsule_zoo.runs.tasks.interface import optional_step
@@ -55,7 +52,7 @@ def keep_format_1_recipes(folder: Path, variants: list[Variant]) -> list[Variant
             "share. Leave that out, choose another --out, or start afresh with --force."
         )
     pairs = zip(variants, configs, strict=True)
-    return [replace(v, sections=merge(read_config(path), v.sections)) for v, path in pairs]
+    return [replace(v, sections=config.merge(config.read_config(p), v.sections)) for v, p in pairs]
 
 
 def claim_comparison(folder: Path, *, force: bool) -> AbstractContextManager[Any]:
@@ -107,11 +104,14 @@ class Comparison:
                 )
             variants[name] = facts
         (self.folder / files.REPORT).unlink(missing_ok=True)
-        record = {"format_version": FORMAT_VERSION, "request": asdict(self.request.anchored())}
+        record = {
+            "format_version": config.FORMAT_VERSION,
+            "request": asdict(self.request.anchored()),
+        }
         write_json(self.folder / REQUEST, record | {"variants": variants, "replaced": replaced})
         self.write_summary()
 
-    def list_pending_runs(self) -> list[tuple[str, Path, Sections]]:
+    def list_pending_runs(self) -> list[tuple[str, Path, config.Sections]]:
         """Return a name, folder and sections for each, seed by seed so that results are paired."""
         runs = []
         for seed, trial in itertools.product(self.seeds, self.trials):
@@ -133,7 +133,7 @@ class Comparison:
                 row["difference"] = paired_difference(own["values"], reference["values"])
         same_splits = len({trial.split for trial in self.trials}) == 1
         summary = {
-            "format_version": FORMAT_VERSION,
+            "format_version": config.FORMAT_VERSION,
             "varied": list(self.request.vary),
             "seeds": list(self.seeds),
             "same_splits": same_splits,
@@ -189,7 +189,7 @@ def _describe_change(before: Mapping[str, Any] | None, now: Mapping[str, Any]) -
     if before is None:
         return "with unknown options"
     old, new = (
-        {f"{s}.{key}": value for s in SECTIONS for key, value in facts["config"].get(s, {}).items()}
+        {f"{s}.{k}": v for s in config.SECTIONS for k, v in facts["config"].get(s, {}).items()}
         for facts in (before, now)
     )
     # Options have been added since format 1, whose runs keep their behaviour without them.
@@ -211,7 +211,7 @@ def _read_record(folder: Path) -> dict[str, Any]:
     except (OSError, ValueError, TypeError, KeyError) as error:
         advice = "Copy it again, or start afresh with --out and --force."
         raise InputError(f"{path}: is damaged ({error}). {advice}") from error
-    require_format(record.get("format_version"), path)
+    config.require_format(record.get("format_version"), path)
     return record
 
 

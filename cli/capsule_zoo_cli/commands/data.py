@@ -27,7 +27,7 @@ def inspect(file: str, data_dir: Path | None = None, **reading: Any) -> None:
 
     found = inspect_scene(file, ReadOptions(**reading), data_dir=data_dir)
     offer_json(found)
-    for title, text in _list_facts(found):
+    for title, text in (*_list_facts(found), _describe_labels(found)):
         say(f"{title:<13}{text}")
     say()
     if len(found["arrays"]) > 1:
@@ -78,29 +78,26 @@ def _band_row(band: dict[str, Any], wavelengths: list[float] | None) -> tuple[st
     return str(band["band"]), name, low, high, f"{band['nodata_share']:.2%}"
 
 
-def _list_facts(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    rows, cols, bands = found["shape"]
-    size = f"{rows} rows x {cols} cols"
-    if found["kind"] == "labels":
-        yield "File", f"{found['source']} (labels only: pass it to --labels)"
-        yield "Size", f"{size}, {found['dtype']}"
-    else:
-        yield "Scene", f"{found['source']} ({found['reader']})"
-        yield "Size", f"{size} x {bands} band{'s' * (bands > 1)}, {found['dtype']}"
-        yield from _list_cube_facts(found)
+def _describe_labels(found: dict[str, Any]) -> tuple[str, str]:
     labels = found["labels"] or found["as_labels"]
-    counts = labels and f"{len(labels['classes'])} classes on {labels['pixels']:,} pixels"
+    if not labels:
+        return "Labels", "none; to train, pass --labels"
+    counts = f"{len(labels['classes'])} classes on {labels['pixels']:,} pixels"
     if found["labels"]:
-        yield "Labels", f"{counts}, from {labels['source']}"
-    elif labels:
-        yield "As labels", f"{counts}, if it is passed to --labels"
-    else:
-        yield "Labels", "none; to train, pass --labels"
+        return "Labels", f"{counts}, from {labels['source']}"
+    return "As labels", f"{counts}, if it is passed to --labels"
 
 
-def _list_cube_facts(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _list_facts(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
     from capsule_zoo.scenes.georeference import crs_name
 
+    rows, cols, bands = found["shape"]
+    if found["kind"] == "labels":
+        yield "File", f"{found['source']} (labels only: pass it to --labels)"
+        yield "Size", f"{rows} rows x {cols} cols, {found['dtype']}"
+        return
+    yield "Scene", f"{found['source']} ({found['reader']})"
+    yield "Size", f"{rows} rows x {cols} cols x {bands} band{'s' * (bands > 1)}, {found['dtype']}"
     if found["cube_key"]:
         yield "Cube", f"'{found['cube_key']}', stored as {found['axes']}"
     yield "Wavelengths", f"{_span(found['wavelengths'])} nm" if found["wavelengths"] else "unknown"

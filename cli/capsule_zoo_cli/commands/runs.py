@@ -9,7 +9,6 @@ import typer
 import capsule_zoo as cz
 from capsule_zoo._base.errors import InputError
 from capsule_zoo._base.text import percent
-from capsule_zoo.evaluation import scoreboard
 from capsule_zoo.registry.config import sections_from
 from capsule_zoo_cli import options as shared
 from capsule_zoo_cli.console import call_with_progress, offer_json, print_table, say, tell
@@ -195,6 +194,8 @@ def _fold_refiner_options(arguments: dict[str, Any]) -> dict[str, Any]:
 
 def print_metrics(metrics: Mapping[str, Any]) -> None:
     """Print accuracy by class, then overall beside the baselines, then what that means."""
+    from capsule_zoo.evaluation import scoreboard
+
     test = metrics["test"]
     if test is None:
         say("Every label was used for training, so no accuracy is reported.\n")

@@ -33,7 +33,7 @@ SMALL = {
 def _without_pictures():
     """Drawing each run's map would take most of the time here."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("capsule_zoo.runs.tasks.scenes.save_map_figure", lambda *_, **__: None)
+        patch.setattr("capsule_zoo.maps.figure.save_map_figure", lambda *_, **__: None)
         yield
 
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from capsule_zoo.evaluation.paired import judge_variants, paired_difference, spread
+from capsule_zoo.evaluation.scoreboard import judge_variants, paired_difference, spread
 
 
 @given(seeds=st.integers(2, 12), key=st.integers(0, 99))
