@@ -1,11 +1,13 @@
 import importlib.metadata
 import importlib.resources
 import os
+import re
 import subprocess
 
 import pytest
 
 import capsule_zoo as cz
+from capsule_zoo_cli import console
 from support.runs import COMMAND, QUICK, as_flags
 
 pty = pytest.importorskip("pty")
@@ -38,6 +40,17 @@ def test_no_color_is_honoured():
 def test_terminal_shows_progress_with_the_time_left(scene_file, tmp_path):
     shown = on_terminal("train", "--data", scene_file, "--out", tmp_path, *as_flags(QUICK))
     assert all(text in shown for text in ("Training", "━", "left", "OA %"))
+
+
+def test_a_log_gets_plain_lines_of_progress(capsys, monkeypatch):
+    def work(progress):
+        for done in range(5):
+            progress("Training", done, 4, "epoch 1")
+
+    monkeypatch.setattr(console, "_SECONDS_PER_LINE", 0)
+    console.call_with_progress(work, {})
+    last = capsys.readouterr().err.splitlines()[-1]
+    assert re.fullmatch(r"Training 75%, \d+:\d\d left. epoch 1", last)
 
 
 def test_shell_completes_component_names():
