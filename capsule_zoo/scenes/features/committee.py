@@ -23,6 +23,8 @@ PRIOR_EVIDENCE = 3
 MOST_CLASS_EVIDENCE = 20
 CLASS_FORCE = 3.0
 LEAST_WEIGHT = 0.005
+# One member follows single labels less closely, for mixed pixels and new ground.
+CAUTIOUS_RIDGE = 0.1
 # Over about this many pixels, a member that knows places lets a label count for more.
 PLACE_REACH = 20.0
 # The two ways of dividing a class into folds: at random, and into strips of neighbours.
@@ -69,10 +71,10 @@ def list_members(preprocessor: Preprocessor) -> Iterator[Member]:
         )
         yield Member(scale, Discriminant, as_bands)
         yield Member(scale, Discriminant, half_whitened)
-        for power in (1, 2):
-            learner = partial(KernelRidge, power=power)
-            yield Member(scale, learner, over_noise)
-            yield Member(scale, partial(learner, reach=PLACE_REACH), over_noise, sees_places=True)
+        yield Member(scale, partial(KernelRidge, ridge=CAUTIOUS_RIDGE), as_bands)
+        yield Member(scale, partial(KernelRidge, power=1), over_noise)
+        yield Member(scale, KernelRidge, over_noise)
+        yield Member(scale, partial(KernelRidge, reach=PLACE_REACH), over_noise, sees_places=True)
 
 
 def vote(

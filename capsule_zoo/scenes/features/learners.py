@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-RIDGE = 0.01
 _CHUNK = 1024
 
 
@@ -47,17 +46,25 @@ class KernelRidge:
 
     Args:
         power: 1 for a Laplacian kernel, 2 for a Gaussian one.
+        ridge: Added to the kernel's diagonal.
         reach: If given, the last two columns are a row and a column, and pixels count as more
             alike when they are within about this distance.
     """
 
     def __init__(
-        self, points: Tensor, labels: Tensor, folds: Tensor, power: int, reach: float = 0
+        self,
+        points: Tensor,
+        labels: Tensor,
+        folds: Tensor,
+        *,
+        power: int = 2,
+        ridge: float = 0.01,
+        reach: float = 0,
     ) -> None:
         self.points, self.power, self.reach = points, power, reach
         self.width = 2 * (points[:, :-2] if reach else points).var(dim=0).sum().sqrt() + 1e-9
         targets = F.one_hot(labels).double()
-        kernel = self._kernel(points).double() + RIDGE * torch.eye(len(points))
+        kernel = self._kernel(points).double() + ridge * torch.eye(len(points))
         inverse = torch.linalg.inv(kernel)
         self.prior = targets.mean(dim=0).float()
         weights = inverse @ (targets - self.prior)
