@@ -15,7 +15,6 @@ from capsule_zoo import registry
 from capsule_zoo._base.errors import InputError
 from capsule_zoo.benchmarking.meters import describe_device
 from capsule_zoo.convolution import native as convolution
-from capsule_zoo.convolution.operators import conv2d
 from capsule_zoo.kernels import choose_backend, native, trial
 from capsule_zoo.kernels.backends import find_obstacle
 
@@ -88,7 +87,7 @@ def _measure_convolution_error() -> float:
         # The fused kernel's backward pass serves only images that need no gradient.
         leaves[0].requires_grad_(not relu)
         plain = F.conv2d(leaves[0].double(), leaves[1].double(), leaves[2].double(), stride=2)
-        outputs = conv2d(*leaves, 2, [0, 0], relu), plain.relu() if relu else plain
+        outputs = convolution.conv2d(*leaves, 2, [0, 0], relu), plain.relu() if relu else plain
         for found, output in zip(results, outputs, strict=True):
             found += [output, *torch.autograd.grad(output.square().sum(), leaves[relu:])]
     return trial.relative_error(*results)

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from capsule_zoo.convolution import native
-from capsule_zoo.convolution.operators import conv2d
+from capsule_zoo.convolution.native import available, conv2d, has_transforms, output_shape
 from capsule_zoo.convolution.transforms import choose_tile, count_taps
 from capsule_zoo.kernels.backends import find_transform_obstacle
 
@@ -51,13 +50,13 @@ class FastConv2d(nn.Conv2d):
         return list(self._reversed_padding_repeated_twice[::-2])
 
     def _output_shape(self, images: Tensor) -> tuple[int, ...]:
-        return native.output_shape(images, self.weight, self.stride[0], self._margins())
+        return output_shape(images, self.weight, self.stride[0], self._margins())
 
     def _kernels_apply(self, images: Tensor) -> bool:
         """Return whether the kernels can compute this call. Bad input is left to torch's errors."""
         tensors = [tensor for tensor in (images, self.weight, self.bias) if tensor is not None]
         return (
-            native.available()
+            available()
             and all(_is_plain_float32(tensor) for tensor in tensors)
             and not (find_transform_obstacle() or torch.is_autocast_enabled("cpu"))
             and not getattr(torch.compiler, "is_exporting", bool)()  # from torch 2.7
@@ -74,7 +73,7 @@ class FastConv2d(nn.Conv2d):
 
     def _winograd_wins(self, images: Tensor) -> bool:
         kernel, stride = self.kernel_size[0], self.stride[0]
-        if not native.has_transforms(kernel, stride) or count_taps(kernel, stride) < 3:
+        if not has_transforms(kernel, stride) or count_taps(kernel, stride) < 3:
             return False
         batch, _, height, width = self._output_shape(images)
         tile = choose_tile(height, width, count_taps(kernel, stride))

@@ -36,9 +36,3 @@ def normalise(logits: Tensor, normaliser: str = "softmax", dim: int = -1) -> Ten
         tied = spread == 0
         couplings = torch.where(tied, 1.0, (wide - low) / torch.where(tied, 1.0, spread))
     return couplings.to(logits.dtype)
-
-
-def initial_coupling(normaliser: str, parents: int) -> float:
-    """Return the value of every coupling when all logits are zero."""
-    by_name = {"softmax": 1 / parents, "leaky": 1 / (parents + 1), "sigmoid": 0.5, "max-min": 1.0}
-    return by_name[normaliser]

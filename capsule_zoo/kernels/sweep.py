@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from capsule_zoo._base.errors import InputError
-from capsule_zoo.kernels.normalisers import check_normaliser, initial_coupling
+from capsule_zoo.kernels.normalisers import check_normaliser
 from capsule_zoo.kernels.operators import DirectOperators, is_ordinary
 from capsule_zoo.kernels.torch_sweep import TorchSweep
 
@@ -50,7 +50,8 @@ class Sweep:
                 total = self._plain.total()
             else:
                 total = self._fused(poses.new_empty((0, *shape)), normaliser)
-            return _as(total, self._dtype) * initial_coupling(normaliser, shape[1])
+            shares = {"softmax": shape[1], "leaky": shape[1] + 1, "sigmoid": 2, "max-min": 1}
+            return _as(total, self._dtype) * (1 / shares[normaliser])
         if target.shape != shape:
             raise InputError(
                 f"The sweep's target is {tuple(target.shape)}. "

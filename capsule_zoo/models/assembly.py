@@ -1,6 +1,6 @@
 """Building a model from names and options."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from capsule_zoo.models.parts import Parts, choose_parts
 from capsule_zoo.models.summary import count_parameters
 from capsule_zoo.registry import SLOTS, default_name
 from capsule_zoo.registry.components import Component, Spec, resolve
-from capsule_zoo.registry.config import Sections, merge, model_sections, sections_from
+from capsule_zoo.registry.config import merge, model_sections, sections_from
 from capsule_zoo.registry.options import convert_option
 
 _LARGEST_SUGGESTION = 128
@@ -30,7 +30,7 @@ class Blueprint:
 
     @classmethod
     def from_sections(
-        cls, sections: Sections, *, data_kind: str | None = None, backend: str = "auto"
+        cls, sections: Mapping[str, Spec], *, data_kind: str | None = None, backend: str = "auto"
     ) -> "Blueprint":
         """Resolve a config's components for a kind of data; by default, the model's usual one."""
         default = default_name(f"{data_kind or 'image'} model")

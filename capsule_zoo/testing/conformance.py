@@ -1,7 +1,7 @@
 """Running the checks of one component."""
 
-import importlib
 import inspect
+import pkgutil
 import re
 import tempfile
 import traceback
@@ -15,7 +15,7 @@ from capsule_zoo._base.errors import InputError, choices
 from capsule_zoo._base.files import StrPath, user_path
 from capsule_zoo.registry import require_kind
 from capsule_zoo.registry.components import Spec, resolve
-from capsule_zoo.testing.checks.suite import Finding, Status
+from capsule_zoo.testing.checks.suite import Finding, Status, Suite
 
 
 @dataclass(frozen=True)
@@ -50,12 +50,12 @@ def check_component(
     chosen = resolve(kind, component)
     if data is not None and kind not in ("reader", "dataset"):
         raise InputError(f"Only a reader or a dataset is checked on data. Leave out {data}.")
+    sample = user_path(data) if data else None
     skipped = {skip} if isinstance(skip, str) else set(skip)
-    suite = importlib.import_module(f"{__package__}.checks.{kind}").Checks
     results: list[CheckResult] = []
     scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
     with scratch, torch.random.fork_rng(devices=[]), torch.no_grad():
-        checks = suite(chosen, data and user_path(data), Path(scratch.name)).list_checks()
+        checks = find_suite(kind)(chosen, sample, Path(scratch.name)).list_checks()
         if name := min(skipped - set(checks), default=None):
             raise InputError(f"A {kind} has no check '{name}' to skip. {choices(name, checks)}")
         for seed, (name, check) in enumerate(checks.items()):
@@ -77,6 +77,12 @@ def check_component(
         summary = f"The {kind} '{chosen.name}' fails {len(failures)} of {len(results)} checks:"
         raise ConformanceError(summary + listed, results)
     return results
+
+
+def find_suite(kind: str) -> type[Suite]:
+    """Import the checks of one kind of component."""
+    module = "parts" if kind in ("squash", "frontend", "decoder", "loss") else kind
+    return pkgutil.resolve_name(f"{__package__}.checks.{module}:{kind.capitalize()}Checks")
 
 
 def _describe_error(error: BaseException, cls: type) -> str:

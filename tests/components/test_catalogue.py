@@ -1,6 +1,5 @@
 """docs/components.md and docs/plugins.md say what the registry and the checks do."""
 
-import importlib
 import re
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import pytest
 from capsule_zoo import registry
 from capsule_zoo.layers.routed import has_fast_path
 from capsule_zoo.registry.options import options_of
+from capsule_zoo.testing.conformance import find_suite
 from support.components import built_in
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -64,8 +64,7 @@ def test_every_check_is_documented():
     cells = (row["Check"] for row in table("plugins.md", "Conformance checks"))
     names = set()
     for kind in registry.KINDS:
-        suite = importlib.import_module(f"capsule_zoo.testing.checks.{kind}")
-        names |= set(suite.Checks(None, None, None).list_checks())
+        names |= set(find_suite(kind)(None, None, None).list_checks())
     assert set(re.findall("`(.+?)`", " ".join(cells))) == names
 
 

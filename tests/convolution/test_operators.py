@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from capsule_zoo.convolution import native, operators
+from capsule_zoo.convolution import native
 from capsule_zoo.kernels import buffers
 from support.sweeps import threads
 
@@ -31,11 +31,11 @@ def poisoned_memory():
 
 
 def winograd_conv2d(*arguments):
-    return operators.conv2d(*arguments, False)
+    return native.conv2d(*arguments, False)
 
 
 def rectified_conv2d(*arguments):
-    return operators.conv2d(*arguments, True)
+    return native.conv2d(*arguments, True)
 
 
 def relu_conv2d(*arguments):
@@ -170,14 +170,12 @@ def test_opcheck():
     grad = torch.randn(2, 4, 3, 3)
     for need in ([True, True], [False, True], [True, False]):
         arguments = grad, images, weight, 2, [0, 0], need
-        torch.library.opcheck(operators.winograd_backward, arguments)
+        torch.library.opcheck(native.winograd_backward, arguments)
     arguments = grad, images, weight, 2, [0, 0], grad.relu()
-    torch.library.opcheck(operators.rectified_backward, arguments)
+    torch.library.opcheck(native.rectified_backward, arguments)
     weight.requires_grad_(), bias.requires_grad_()
-    torch.library.opcheck(operators.conv2d, (images, weight, bias, 2, [1, 0], True))
-    torch.library.opcheck(
-        operators.conv2d, (images.requires_grad_(), weight, bias, 2, [1, 0], False)
-    )
+    torch.library.opcheck(native.conv2d, (images, weight, bias, 2, [1, 0], True))
+    torch.library.opcheck(native.conv2d, (images.requires_grad_(), weight, bias, 2, [1, 0], False))
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from capsule_zoo.evaluation.baselines import spectral_baselines
 from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
 from capsule_zoo.scenes.features.spectra import draw_sample
 from capsule_zoo.scenes.transfer.training_scene import measure_covariance
-from capsule_zoo_plugins.refiner._edges import EdgeMetric
+from capsule_zoo_plugins.refiner.random_walker import EdgeMetric
 from support.scenes import make_scene
 
 CLEAN = make_scene(40, 48, noise=300)

@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import capsule_zoo as cz
-from capsule_zoo.kernels import choose_backend, native, trial, triton_sweep, tuning
+from capsule_zoo.kernels import backends, native, trial, triton_sweep
+from capsule_zoo.kernels.backends import choose_backend
 from support.sweeps import problem
 
 POSES, WEIGHT, TARGETS = problem(3, 5, 3, 7, 4)
@@ -124,10 +125,10 @@ class TestOnAGpu:
                 return getattr(native.NativeKernels(*arguments[:2]), name)(*arguments)
 
             monkeypatch.setattr(triton_sweep, name, kernel)
-        monkeypatch.setattr(tuning, "_latest", {})
+        monkeypatch.setattr(backends, "_latest", {})
         yield
-        tuning._measure.cache_clear()
-        tuning._triton_is_sound.cache_clear()
+        backends._measure.cache_clear()
+        backends._triton_is_sound.cache_clear()
 
     @pytest.fixture
     def timed(self, monkeypatch):
@@ -135,16 +136,16 @@ class TestOnAGpu:
         clock = mock.Mock(
             side_effect=lambda problem, backend, training: times[backend], times=times
         )
-        monkeypatch.setattr(tuning, "_time", clock)
+        monkeypatch.setattr(backends, "_time", clock)
         return clock
 
     @pytest.mark.parametrize("winner", ["triton", "torch", "reference"])
     def test_the_fastest_wins_and_is_timed_once_per_shape(self, timed, winner):
         timed.times[winner] = 0
         for poses in (POSES, POSES, torch.zeros(4, 5, 4)):
-            assert tuning.fastest(poses, WEIGHT, with_triton=True) == winner
+            assert backends.choose_fastest(poses, WEIGHT, with_triton=True) == winner
         assert timed.call_count == 3
-        tuning.fastest(torch.zeros(40, 5, 4), WEIGHT, with_triton=True)
+        backends.choose_fastest(torch.zeros(40, 5, 4), WEIGHT, with_triton=True)
         assert timed.call_count == 6
 
     @pytest.mark.parametrize(
@@ -158,12 +159,12 @@ class TestOnAGpu:
     def test_faulty_kernels_are_left_out(self, timed, monkeypatch, caplog, fault, message):
         sound = triton_sweep.gradients
         monkeypatch.setattr(triton_sweep, "gradients", lambda *given: fault(*sound(*given)))
-        assert tuning.fastest(POSES, WEIGHT, with_triton=True) == "torch"
+        assert backends.choose_fastest(POSES, WEIGHT, with_triton=True) == "torch"
         assert "failed their self-check" in caplog.text and message in caplog.text
 
     def test_deterministic_mode_times_nothing(self, timed, monkeypatch):
         monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
-        assert tuning.fastest(POSES, WEIGHT, with_triton=True) == "triton"
+        assert backends.choose_fastest(POSES, WEIGHT, with_triton=True) == "triton"
         assert not timed.called
 
     def test_a_candidate_that_runs_out_of_memory_loses(self, monkeypatch):
@@ -175,15 +176,15 @@ class TestOnAGpu:
             return route(poses, weight, backend)
 
         monkeypatch.setattr(trial, "route", only_torch_fits)
-        assert tuning.fastest(POSES, WEIGHT, with_triton=False) == "torch"
+        assert backends.choose_fastest(POSES, WEIGHT, with_triton=False) == "torch"
 
     def test_the_trial_leaves_the_callers_state_alone(self, caplog):
         state = torch.get_rng_state()
         with torch.inference_mode():
-            tuning.fastest(POSES, WEIGHT, with_triton=True)
+            backends.choose_fastest(POSES, WEIGHT, with_triton=True)
 
         def block(weight):
-            tuning.fastest(POSES, weight, with_triton=True)
+            backends.choose_fastest(POSES, weight, with_triton=True)
             return weight.square().sum()
 
         weight = WEIGHT.clone().requires_grad_()

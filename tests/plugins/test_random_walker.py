@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 import capsule_zoo.maps.refiner
 from capsule_zoo.scenes import Scene, open_scene
-from capsule_zoo_plugins.refiner._edges import EdgeMetric
-from capsule_zoo_plugins.refiner.random_walker import RandomWalkerRefiner
+from capsule_zoo_plugins.refiner.random_walker import EdgeMetric, RandomWalkerRefiner
 from support.refining import Case, noisy_case
 
 

@@ -1,12 +1,11 @@
 """Each mistake is caught by the check that is meant for it, and named in plain words."""
 
-import importlib
-
 import pytest
 import torch
 
 import capsule_zoo as cz
 from capsule_zoo.testing import ConformanceError, check_component
+from capsule_zoo.testing.conformance import find_suite
 from support import faulty_plugins as faulty
 
 MISTAKES = [
@@ -115,8 +114,7 @@ def test_a_limitation_is_a_warning(check, cls, name, words):
 
 @pytest.mark.parametrize("kind", cz.registry.KINDS)
 def test_every_check_has_a_mistake_that_it_catches(kind):
-    suite = importlib.import_module(f"capsule_zoo.testing.checks.{kind}").Checks
-    for name, method in suite(None, None, None).list_checks().items():
+    for name, method in find_suite(kind)(None, None, None).list_checks().items():
         is_shared = method.__qualname__.startswith("ModuleChecks")
         kinds = {faulty.kind_of(cls) for cls, check, _ in MISTAKES + LIMITATIONS if check == name}
         assert kinds if is_shared else kind in kinds, name

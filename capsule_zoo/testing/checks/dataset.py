@@ -11,7 +11,7 @@ from capsule_zoo.scenes import Scene
 from capsule_zoo.testing.checks.suite import Finding, Suite, require
 
 
-class Checks(Suite):
+class DatasetChecks(Suite):
     @cached_property
     def loaded(self) -> Scene | ImageData:
         return self.component.build(self.data).load()

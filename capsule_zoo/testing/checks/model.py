@@ -12,7 +12,6 @@ from capsule_zoo.contracts import InputShape, Output
 from capsule_zoo.layers.routed import RoutedLayer, as_capsules
 from capsule_zoo.models.assembly import Blueprint
 from capsule_zoo.models.model import scan_matches_forward
-from capsule_zoo.models.parts import choose_parts
 from capsule_zoo.testing.checks import modules
 from capsule_zoo.testing.checks.modules import require_same, require_shape
 from capsule_zoo.testing.checks.suite import Finding, attempt, require
@@ -20,15 +19,14 @@ from capsule_zoo.testing.checks.suite import Finding, attempt, require
 CLASSES = 5
 
 
-class Checks(modules.ModuleChecks):
+class ModelChecks(modules.ModuleChecks):
     @property
     def shape(self) -> InputShape:
         return self.component.cls.default_input_shape
 
     @cached_property
     def blueprint(self) -> Blueprint:
-        model, data_kind = self.component, self.component.cls.usual_data_kind()
-        return Blueprint(model, choose_parts(model, {}, backend="auto", data_kind=data_kind))
+        return Blueprint.from_sections({"model": self.component})
 
     def build(self) -> nn.Module:
         return self.blueprint.build(self.shape, CLASSES)
@@ -76,9 +74,7 @@ class Checks(modules.ModuleChecks):
         for shape in ((channels, height + 8, width + 8), (channels + 2, height + 12, width + 14)):
             with attempt(f"It fails on an input of {shape}. Take every size from input_shape."):
                 self._run_at(shape)
-        otherwise = (
-            "An input of one pixel must work, or raise capsule_zoo.TooSmallError when built."
-        )
+        otherwise = "An input of one pixel must work, or raise TooSmallError when built."
         with attempt(otherwise), suppress(InputError):
             self._run_at((channels, 1, 1))
 

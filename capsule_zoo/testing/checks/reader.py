@@ -23,7 +23,7 @@ _FOREIGN = {
 }
 
 
-class Checks(Suite):
+class ReaderChecks(Suite):
     def check_builds(self) -> None:
         if self.data is not None and not self.data.is_file():
             raise InputError(f"{self.data}: no such file. Give a small one in the reader's format.")
@@ -40,11 +40,10 @@ class Checks(Suite):
         path, originals = self._copy_sample()
         require(self._recognises(path), f"It does not recognise {path.name}.")
         variables = self.component.build().read(path)
-        kinds = isinstance(variables, dict) and {
-            isinstance(v, Variable) for v in variables.values()
-        }
-        require(kinds == {True}, "read must return a dict of one or more scenes.Variable, by name.")
+        expected = "read must return a dict of one or more scenes.Variable, by name."
+        require(isinstance(variables, dict) and variables, expected)
         for name, variable in variables.items():
+            require(isinstance(variable, Variable), expected)
             shape, dtype, axes = variable.data.shape, variable.data.dtype, variable.axes
             is_raster = len(shape) in (2, 3) and dtype.kind in "biuf"
             require(is_raster, f"'{name}' must be numbers on 2 or 3 axes, not {dtype} {shape}.")

@@ -31,7 +31,7 @@ class _Fields:
         return refined.copy()
 
 
-class Checks(Suite):
+class RefinerChecks(Suite):
     def check_shapes(self) -> None:
         _Fields().refine(self.component.build())
 

@@ -19,7 +19,7 @@ from capsule_zoo.testing.checks.suite import Finding, attempt, require
 CHILDREN, IN_DIM, PARENTS, OUT_DIM = 11, 4, 5, 6
 
 
-class Checks(modules.ModuleChecks):
+class RoutingChecks(modules.ModuleChecks):
     def build(self) -> DenseCapsules:
         layer = DenseCapsules(CHILDREN, IN_DIM, PARENTS, OUT_DIM, self.component)
         # Votes long enough to agree: on those that training starts with, routing does little.
@@ -91,9 +91,7 @@ class Checks(modules.ModuleChecks):
                 out = layer(poses)
             results = {"pose": out.pose, "activation": out.activation}
             require_finite(add_gradients(results, layer, {"input": poses}))
-        otherwise = (
-            "It declares competition = 'positions' but never calls compete, which does that."
-        )
+        otherwise = "It declares competition = 'positions' but never calls compete."
         require(record.passes or self.component.cls.competition == "window", otherwise)
 
     def check_fast_path(self) -> None:
