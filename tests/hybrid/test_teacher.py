@@ -10,7 +10,7 @@ from sklearn.covariance import LedoitWolf
 import capsule_zoo as cz
 from capsule_zoo.scenes.features import teacher
 from capsule_zoo.scenes.features.augment import AugmentSettings
-from capsule_zoo.scenes.features.learners import RIDGE, Discriminant, KernelRidge, fit_discriminant
+from capsule_zoo.scenes.features.learners import Discriminant, KernelRidge, fit_discriminant
 from capsule_zoo.scenes.features.patches import ScenePatches
 from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
 from capsule_zoo.scenes.scene import Scene
@@ -61,13 +61,14 @@ def test_the_discriminant_shrinks_as_ledoit_and_wolf_do():
 
 @pytest.mark.parametrize(("power", "reach"), [(1, 0), (2, 0), (1, 3)])
 def test_kernel_ridge_scores_a_fold_as_a_fit_without_it_does(power, reach):
-    fitted, points = KernelRidge(POINTS, LABELS, FOLDS, power, reach), POINTS.double()
+    fitted = KernelRidge(POINTS, LABELS, FOLDS, power=power, ridge=0.02, reach=reach)
+    points = POINTS.double()
     spectra = points[:, :-2] if reach else points
     kernel = torch.exp(-((torch.cdist(spectra, spectra) / fitted.width) ** power))
     if reach:
         kernel *= 0.75 + 0.25 * torch.exp(-torch.cdist(points[:, -2:], points[:, -2:]) / reach)
     targets = torch.eye(3).double()[LABELS] - 1 / 3
-    rest = torch.linalg.solve(kernel[20:, 20:] + RIDGE * torch.eye(40), targets[20:])
+    rest = torch.linalg.solve(kernel[20:, 20:] + 0.02 * torch.eye(40), targets[20:])
     expected = (kernel[:20, 20:] @ rest + 1 / 3).float()
     torch.testing.assert_close(fitted.held_out[0, :20], expected, atol=5e-3, rtol=0)
 
