@@ -9,14 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from capsule_zoo._base.errors import InputError, notice
-from capsule_zoo.images.sets import (
-    ROLES,
-    ImageData,
-    Part,
-    number_classes,
-    numbers_if_possible,
-    without_labels,
-)
+from capsule_zoo.images import sets
+from capsule_zoo.images.sets import ImageData
 from capsule_zoo.scenes.io.arrays import read_npz
 from capsule_zoo.scenes.io.limits import reading
 
@@ -151,7 +145,7 @@ def read_archive(path: Path, *, need_labels: bool, channels: int | None) -> Imag
         )
     if not need_labels:
         names = [f"{key}[{row}]" for key in keys for row in range(len(arrays[key]))]
-        return without_labels(np.concatenate(stacks), names, path)
+        return sets.without_labels(np.concatenate(stacks), names, path)
     parts = {}
     for (role, (key, labels_key)), stack in zip(pairs.items(), stacks, strict=True):
         if labels_key is None:
@@ -160,8 +154,8 @@ def read_archive(path: Path, *, need_labels: bool, channels: int | None) -> Imag
                 "beside 'images', or as 'y_train' beside 'x_train'."
             )
         labels = _check_labels(arrays[labels_key], len(stack), f"{path}, '{labels_key}'")
-        parts[role] = Part(stack, labels[:, 0] if labels.shape[1] == 1 else labels)
-    data = number_classes(parts, path)
+        parts[role] = sets.Part(stack, labels[:, 0] if labels.shape[1] == 1 else labels)
+    data = sets.number_classes(parts, path)
     if channels is None and data.class_ids[0] < 0 and data.class_ids != (-1, 1):
         raise InputError(
             f"{path}: the label {data.class_ids[0]} could be a class, or mark images without one. "
@@ -175,7 +169,7 @@ def _pair_names(names: Iterable[str]) -> dict[str, tuple[str, str | None]]:
     keys = {key.lower(): key for key in names}
     pairs = {
         role: (keys[images.format(word)], keys.get(labels.format(word)))
-        for word, role in ROLES.items()
+        for word, role in sets.ROLES.items()
         for images, labels in _PATTERNS.items()
         if images.format(word) in keys
     }
@@ -193,7 +187,7 @@ def _check_labels(labels: NDArray[Any], count: int, origin: str) -> NDArray[Any]
     if labels.dtype.kind == "S":
         labels = np.char.decode(labels, "utf-8", "backslashreplace")
     if labels.dtype.kind == "U":
-        labels = numbers_if_possible(labels).reshape(count, -1)
+        labels = sets.numbers_if_possible(labels).reshape(count, -1)
     elif labels.dtype.kind in "biuf" and (np.isfinite(labels) & (labels % 1 == 0)).all():
         labels = labels.astype(np.int64).reshape(count, -1)
     else:

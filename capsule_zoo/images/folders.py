@@ -11,15 +11,9 @@ from PIL import Image, ImageOps
 
 from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo._base.memory import require_memory
+from capsule_zoo.images import sets
 from capsule_zoo.images.arrays import as_images, match_channels, match_types
-from capsule_zoo.images.sets import (
-    ROLES,
-    ImageData,
-    Part,
-    number_classes,
-    numbers_if_possible,
-    without_labels,
-)
+from capsule_zoo.images.sets import ImageData
 from capsule_zoo.scenes.io.limits import reading
 
 # A lone TIFF is a scene, but in a folder it is a picture like any other.
@@ -56,14 +50,14 @@ def read_pictures(
         notice(f"{path}: skipping {len(others)} file(s) that are not pictures, like {others[0]}.")
     names = np.array([_printable_name(file, root) for file in files])
     if not need_labels:
-        return without_labels(_stack(files, path, channels, size), names.tolist(), path)
+        return sets.without_labels(_stack(files, path, channels, size), names.tolist(), path)
     roles, classes = _roles_and_classes(path, names.tolist())
     images = _stack(files, path, channels, size)
     parts = {}
     for role in dict.fromkeys(roles.tolist()):
         rows = roles == role
-        parts[role] = Part(images[rows], classes[rows], tuple(names[rows].tolist()))
-    return number_classes(parts, path)
+        parts[role] = sets.Part(images[rows], classes[rows], tuple(names[rows].tolist()))
+    return sets.number_classes(parts, path)
 
 
 def survey_pictures(folder: Path) -> tuple[list[tuple[int, int]], int]:
@@ -87,22 +81,22 @@ def _roles_and_classes(path: Path, names: Sequence[str]) -> tuple[NDArray[Any], 
     """Return which part each picture belongs to, and its label, from the folders above it."""
     folders = [name.split("/")[:-1] for name in names]
     tops = sorted({steps[0] for steps in folders if steps})
-    nested = [steps[0].lower() in ROLES for steps in folders if len(steps) > 1]
-    divided = any(nested) or bool(tops and all(top.lower() in ROLES for top in tops))
+    nested = [steps[0].lower() in sets.ROLES for steps in folders if len(steps) > 1]
+    divided = any(nested) or bool(tops and all(top.lower() in sets.ROLES for top in tops))
     for name, steps in zip(names, folders, strict=True):
         if len(steps) <= divided:
             raise InputError(
                 f"{path}: {Path(name)} is in no class's folder, so it has no label. Put each "
                 "picture in a folder named after its class, as in cats/1.png or train/cats/1.png."
             )
-        if divided and steps[0].lower() not in ROLES:
+        if divided and steps[0].lower() not in sets.ROLES:
             raise InputError(
                 f"{path}: '{steps[0]}' lies beside a train, validation or test folder, so it is "
                 "neither a part nor a class. Move it into one of them, or out of this folder."
             )
-    roles = [ROLES[steps[0].lower()] if divided else "train" for steps in folders]
+    roles = [sets.ROLES[steps[0].lower()] if divided else "train" for steps in folders]
     classes = [steps[int(divided)] for steps in folders]
-    return np.array(roles), numbers_if_possible(np.array(classes))
+    return np.array(roles), sets.numbers_if_possible(np.array(classes))
 
 
 def _stack(

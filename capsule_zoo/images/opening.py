@@ -9,14 +9,8 @@ from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo._base.files import StrPath, user_path
 from capsule_zoo._base.memory import TRAINING_BYTES, measure_sample_bytes, total_memory
 from capsule_zoo.contracts import InputShape
+from capsule_zoo.images import folders
 from capsule_zoo.images.arrays import holds_images, read_archive
-from capsule_zoo.images.folders import (
-    PICTURE_SUFFIXES,
-    is_picture,
-    list_files,
-    read_pictures,
-    survey_pictures,
-)
 from capsule_zoo.images.sets import ImageData
 from capsule_zoo.models.assembly import Blueprint
 from capsule_zoo.models.summary import count_parameters
@@ -33,10 +27,10 @@ def is_image_source(path: StrPath) -> bool:
     """Whether ``path`` is a folder of pictures, one picture, or an ``.npz`` of images."""
     path = user_path(path)
     if path.is_dir():
-        return any(is_picture(file) for file in list_files(path)) and not holds_bands(path)
+        return any(map(folders.is_picture, folders.list_files(path))) and not holds_bands(path)
     if path.suffix.lower() == ".npz":
         return holds_images(path)
-    return path.is_file() and path.suffix.lower() in PICTURE_SUFFIXES
+    return path.is_file() and path.suffix.lower() in folders.PICTURE_SUFFIXES
 
 
 def open_images(
@@ -61,7 +55,7 @@ def open_images(
     if size is not None and min(size) < 1:
         raise InputError(f"The image size must be at least 1x1, but got {size[0]}x{size[1]}.")
     if path.is_dir() or path.suffix.lower() != ".npz":
-        return read_pictures(path, need_labels=need_labels, channels=channels, size=size)
+        return folders.read_pictures(path, need_labels=need_labels, channels=channels, size=size)
     data = read_archive(path, need_labels=need_labels, channels=channels)
     _, height, width = data.input_shape
     if size not in (None, (height, width)):
@@ -80,7 +74,7 @@ def choose_image_size(source: StrPath, sections: Sections) -> tuple[int, int] | 
     path = user_path(source)
     if not (path.is_dir() and is_image_source(path)):
         return None
-    sizes, classes = survey_pictures(path)
+    sizes, classes = folders.survey_pictures(path)
     height, width = (int(side) for side in np.median(sizes, axis=0))
     shares = [side / max(height, width) for side in _LONGER_SIDES if side < max(height, width)]
     smaller = [(max(1, round(height * share)), max(1, round(width * share))) for share in shares]

@@ -2,7 +2,6 @@
 
 import difflib
 import os
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,6 +18,7 @@ from capsule_zoo.scenes.io.axes import USUAL, Order, choose_axes, orient_cube
 from capsule_zoo.scenes.io.band_files import is_pattern, read_band_files
 from capsule_zoo.scenes.io.fill import find_fill
 from capsule_zoo.scenes.io.reader import ReadOptions, Variable, choose_cube, read_variables
+from capsule_zoo.scenes.labels.classes import LabelMap
 from capsule_zoo.scenes.labels.finding import LabelSource, find_labels, open_labels
 from capsule_zoo.scenes.scene import Scene
 
@@ -46,7 +46,6 @@ def open_scene(
     need_labels: bool = False,
     with_labels: bool = True,
     bands: int | None = None,
-    class_names: Mapping[int, str] | None = None,
 ) -> Scene:
     """Open a file in any readable format, or a named data set. The cube stays on disk if it can.
 
@@ -57,9 +56,8 @@ def open_scene(
         need_labels: Refuse a scene that has no labelled pixel.
         with_labels: If false, labels are neither sought nor read.
         bands: How many bands a trained model expects, which may settle the order of axes.
-        class_names: A trained model's classes, so that labels given by name get the same ids.
     """
-    scene = open_and_explain(source, options, data_dir, with_labels, bands, class_names).scene
+    scene = open_and_explain(source, options, data_dir, with_labels, bands).scene
     if need_labels and scene.labels is None:
         raise InputError(
             f"{scene.source}: found no labels in it or beside it. Pass a label map, a table of "
@@ -79,7 +77,6 @@ def open_and_explain(
     data_dir: StrPath | None = None,
     with_labels: bool = True,
     bands: int | None = None,
-    class_names: Mapping[int, str] | None = None,
 ) -> Opened:
     """Do what ``open_scene`` does, and keep the choices that were made."""
     options = options or ReadOptions()
@@ -95,7 +92,7 @@ def open_and_explain(
     scene = find_fill(drop_bands(scene, str(options.drop_bands)) if options.drop_bands else scene)
     if labels is None:
         return replace(opened, scene=scene)
-    scene = _attach_labels(scene, labels, options, opened.axes, class_names)
+    scene = _attach_labels(scene, labels.read(scene, options, opened.axes))
     return replace(opened, scene=scene, labels_source=str(labels.path))
 
 
@@ -161,16 +158,7 @@ def _open_file(
     return Opened(scene, reader, variables, key, order), labels
 
 
-def _attach_labels(
-    scene: Scene,
-    source: LabelSource,
-    options: ReadOptions,
-    order: Order,
-    known: Mapping[int, str] | None,
-) -> Scene:
-    found = source.read(
-        replace(scene, class_names=dict(known or scene.class_names)), options, order
-    )
+def _attach_labels(scene: Scene, found: LabelMap) -> Scene:
     names = found.names or scene.class_names
     if scene.labels is not None and not found.names:
         agrees = (scene.labels == found.ids)[(scene.labels > 0) & (found.ids > 0)]

@@ -9,11 +9,9 @@ from hypothesis import strategies as st
 
 import capsule_zoo as cz
 from capsule_zoo.images.samples import ImageAugmentSettings, ImageSamples
-from capsule_zoo_datasets.affine_mnist import AffineMNIST
 from capsule_zoo_datasets.digits import Digits
 from capsule_zoo_datasets.idx import read_array
-from capsule_zoo_datasets.mnist import MNIST, FashionMNIST
-from capsule_zoo_datasets.multimnist import MultiMNIST
+from capsule_zoo_datasets.mnist import MNIST, AffineMNIST, FashionMNIST, MultiMNIST
 from capsule_zoo_datasets.smallnorb import SmallNORB
 from support.images import TINY_CNN, idx_bytes, norb_bytes, write_mnist
 

@@ -71,7 +71,7 @@ class Table:
         return values
 
 
-def find_positions(header: list[str]) -> dict[str, tuple[int, int]]:
+def _find_positions(header: list[str]) -> dict[str, tuple[int, int]]:
     """Return the horizontal and vertical column of each kind of position that a header has."""
     names = [simplify_title(name[:80]) for name in header]
     # In "i, row, col" or "sample, row, col", the usual names are the ones meant.
@@ -84,14 +84,14 @@ def find_positions(header: list[str]) -> dict[str, tuple[int, int]]:
     return found
 
 
-def parse_table(path: Path, text: str) -> Table:
+def _parse_table(path: Path, text: str) -> Table:
     """Find the header and the delimiter. A table of bare numbers has an empty header."""
     lines = text.split("\n")
     starts = [number for number, line in enumerate(lines) if line.strip(" \t,;|")][:100]
     # A title may mention "row" and "col", so spaces part cells only if nothing else does.
     for start, delimiter in [*product(starts, _DELIMITERS), *product(starts, " ")]:
         for _, header in _split(path, [lines[start].lstrip("#% ")[:100_000]], delimiter):
-            if find_positions(header):
+            if _find_positions(header):
                 rows = dict(_split(path, lines, delimiter, start + 1))
                 return Table(path, header, _keep_points(path, header, rows))
     lines = ["" if line.startswith(("#", "sep=")) else line for line in lines]
@@ -122,7 +122,7 @@ def _split(
 
 def _keep_points(path: Path, header: list[str], rows: Rows) -> Rows:
     """Leave out comments, repeated headers, and units above or totals below the points."""
-    position = [index for pair in find_positions(header).values() for index in pair]
+    position = [index for pair in _find_positions(header).values() for index in pair]
     rows = {line: cells for line, cells in rows.items() if cells != header}
     # If every line starts with #, that is how its first column is written.
     kept = {line: cells for line, cells in rows.items() if not _COMMENT.match(cells[0])} or rows
@@ -146,7 +146,7 @@ def _keep_points(path: Path, header: list[str], rows: Rows) -> Rows:
     return kept
 
 
-def parse_regions(path: Path, text: str, grid: tuple[int, ...]) -> tuple[Table, list[str]]:
+def _parse_regions(path: Path, text: str, grid: tuple[int, ...]) -> tuple[Table, list[str]]:
     """Return the points of ENVI's export of regions of interest, and each one's region."""
     names = [name.strip() for name in re.findall(r"(?im)^\s*; *ROI name:(.*)", text)]
     counts = [int(count) for count in re.findall(r"(?im)^\s*; *ROI npts: *(\d{1,9})", text)]
@@ -158,7 +158,7 @@ def parse_regions(path: Path, text: str, grid: tuple[int, ...]) -> tuple[Table, 
         )
     text = re.sub(r"(?i)\b(map|file) ([xy])\b", r"\1\2", text).replace(",", " ")
     headers = [line.split() for line in re.findall(r"(?m)^ *;([^:\n]*)$", text)]
-    header = next((header for header in reversed(headers) if find_positions(header)), None)
+    header = next((header for header in reversed(headers) if _find_positions(header)), None)
     if header is None:
         raise InputError(f"{path}: it has no X and Y columns. Export the regions with locations.")
     lines = enumerate(map(str.split, text.split("\n")), 1)
@@ -177,12 +177,12 @@ def read_points(path: Path, scene: Scene, options: ReadOptions) -> LabelMap:
         raise InputError(f"--index-base {options.index_base}: give 0 or 1.")
     text, grid = read_text(path), scene.shape[:2]
     if re.search(r"(?im)^; *(ENVI Output of ROIs|Number of ROIs)", text[:2000]):
-        table, regions = parse_regions(path, text, grid)
+        table, regions = _parse_regions(path, text, grid)
         classes = number_names(path, regions, list(dict.fromkeys(regions)), scene.class_names)
         if options.index_base is None:  # ENVI's X and Y count from 1, and its File X from 0.
-            options = replace(options, index_base=int("index" not in find_positions(table.header)))
+            options = replace(options, index_base=int("index" not in _find_positions(table.header)))
     else:
-        table = parse_table(path, text)
+        table = _parse_table(path, text)
         if not table.header:
             if set(map(len, table.rows.values())) != {3} or (len(table.rows), 3) == grid:
                 return _read_grid(table, grid)
@@ -211,7 +211,7 @@ def _is_inside(pixels: Points, scene: Scene) -> NDArray[np.bool_]:
 
 
 def _read_attributes(table: Table, scene: Scene, key: str | None) -> LabelMap:
-    placing = {index for pair in find_positions(table.header).values() for index in pair}
+    placing = {index for pair in _find_positions(table.header).values() for index in pair}
     attributes: dict[str, list[str]] = {}
     for index, name in enumerate(table.header):
         if name and index not in placing:
@@ -234,7 +234,7 @@ def _read_grid(table: Table, grid: tuple[int, int]) -> LabelMap:
 
 def _locate_points(table: Table, scene: Scene, options: ReadOptions) -> Points:
     """Return each point as (column, row). All readings that fit the scene must agree."""
-    positions = find_positions(table.header)
+    positions = _find_positions(table.header)
     if options.labels_crs is not None and len(positions) > 1:
         positions.pop("index", None)
     elif options.index_base is not None and positions.keys() & {"index", "xy"}:

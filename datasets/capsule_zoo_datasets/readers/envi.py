@@ -50,10 +50,10 @@ class ENVIReader(Reader):
 
     def recognises(self, path: Path, head: bytes) -> bool:
         is_other = _OTHER_SUFFIX.search(path.name) or head.startswith(b"EHFA_HEADER")
-        return is_header(path) or not (is_other or find_header_beside(path) is None)
+        return _is_header(path) or not (is_other or find_header_beside(path) is None)
 
     def read(self, path: Path) -> dict[str, Variable]:
-        header = Header(path if is_header(path) else find_header_beside(path) or path)
+        header = Header(path if _is_header(path) else find_header_beside(path) or path)
         kind, values, bands = header.word("file type")[:40], header.values, header.integer("bands")
         if re.search("spectral library|meta file|tiff|hdf", kind):
             raise header.fault(f"its file type is '{kind}', not a raw image such as ENVI Standard")
@@ -89,13 +89,13 @@ class ENVIReader(Reader):
         return {binary.name: variable}
 
 
-def is_header(path: Path) -> bool:
+def _is_header(path: Path) -> bool:
     """Say whether a file is an ENVI header."""
     with path.open("rb") as file:
         return bool(_SIGNATURE.match(file.read(4096).replace(b"\0", b"")))
 
 
-def list_beside(path: Path) -> dict[str, Path]:
+def _list_beside(path: Path) -> dict[str, Path]:
     """Return the files whose names begin like ``path``'s, by lower-case name. Its case wins."""
     alike = [p for p in path.parent.iterdir() if p.name.lower().startswith(path.stem.lower())]
     alike.sort(key=lambda other: other.name.startswith(path.stem))
@@ -104,8 +104,8 @@ def list_beside(path: Path) -> dict[str, Path]:
 
 def find_header_beside(path: Path) -> Path | None:
     """Return the ENVI header that is named after a file."""
-    found = map(list_beside(path).get, (f"{path.name}.hdr".lower(), f"{path.stem}.hdr".lower()))
-    return next((header for header in found if header and is_header(header)), None)
+    found = map(_list_beside(path).get, (f"{path.name}.hdr".lower(), f"{path.stem}.hdr".lower()))
+    return next((header for header in found if header and _is_header(header)), None)
 
 
 class Header:
@@ -183,7 +183,7 @@ class Header:
 
 
 def _find_binary(header: Path) -> Path:
-    stem, beside = header.stem.lower(), list_beside(header)
+    stem, beside = header.stem.lower(), _list_beside(header)
     found = [beside[stem + suffix] for suffix in _BINARY_SUFFIXES if stem + suffix in beside]
     alike = [
         p for p in beside.values() if p.stem.lower() == stem and not _OTHER_SUFFIX.search(p.name)

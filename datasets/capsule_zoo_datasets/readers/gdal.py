@@ -26,7 +26,7 @@ _OTHERS_DRIVERS = ("XYZ", "PNG", "JPEG", "GIF", "BIGGIF", "BMP", "ENVI")
 _ALPHA_SAMPLE = 4096
 # An alpha band is clear or opaque but for feathered edges; a measurement is seldom either.
 _CLEAR_OR_OPAQUE = 0.75
-SERVICE = re.compile(rb"<(GDAL_WM|WCS_GDAL|GDALTileIndex|WM[ST]\w*Capabilities|TileMap)", re.I)
+_SERVICE = re.compile(rb"<(GDAL_WM|WCS_GDAL|GDALTileIndex|WM[ST]\w*Capabilities|TileMap)", re.I)
 # These drivers fetch, or open other files that cannot be listed beforehand.
 _INDIRECT = re.compile(
     "WMS|WMTS|WCS|HTTP|OGCAPI|NGW|PLMOSAIC|EEDAI?|DAAS|STAC..|PostGISRaster|GTI|KMLSUPEROVERLAY"
@@ -47,7 +47,7 @@ class GDALReader(Reader):
     priority = -4
 
     def recognises(self, path: Path, head: bytes) -> bool:
-        if b"<VRTDataset" in head or SERVICE.search(head):
+        if b"<VRTDataset" in head or _SERVICE.search(head):
             return True
         if path.suffix.lower() not in _NOT_RASTERS:
             with suppress(OSError), open_raster(path.absolute()) as image:
@@ -165,7 +165,7 @@ def _find_class_names(path: Path, image: Any) -> dict[int, str]:
     names = {}
     described = path if image.driver == "VRT" else Path(f"{path}.aux.xml")
     if image.count == 1 and described.is_file() and described.stat().st_size:
-        categories = parse_xml(described).iterfind("*/CategoryNames/Category")
+        categories = _parse_xml(described).iterfind("*/CategoryNames/Category")
         names = {value: (category.text or "").strip() for value, category in enumerate(categories)}
     for key, name in _lower(image.tags() | image.tags(1)).items():
         if match := re.fullmatch(r"class_(\d{1,9})", key):
@@ -210,7 +210,7 @@ def require_local(path: Path, seen: set[Path]) -> None:
         return
     seen.add(path.resolve())
     head = file_head(path)
-    if SERVICE.search(head):
+    if _SERVICE.search(head):
         raise _refuse_remote(path, "a web service or a tile index")
     sides = [Path(f"{path}{suffix}") for suffix in (".aux.xml", ".ovr", ".msk", ".OVR", ".MSK")]
     for side in sides:
@@ -220,7 +220,7 @@ def require_local(path: Path, seen: set[Path]) -> None:
         if b"\0" not in head and (remote := re.search(rb"/vsi\w+/\S+", head)):
             raise _refuse_remote(path, remote[0].decode(errors="replace"))
         return
-    for holder in parse_xml(path).iter():
+    for holder in _parse_xml(path).iter():
         for source in _find_sources(path, holder):
             require_local(source, seen)
             if holder.get("subClass") != "VRTRawRasterBand":
@@ -228,16 +228,14 @@ def require_local(path: Path, seen: set[Path]) -> None:
                     pass
 
 
-def parse_xml(path: Path) -> ElementTree.Element:
+def _parse_xml(path: Path) -> ElementTree.Element:
     """Parse a VRT or an .aux.xml, whose descriptions may be in any encoding."""
     return ElementTree.fromstring(path.read_text("utf-8-sig", "replace").strip())
 
 
 def _find_sources(path: Path, holder: ElementTree.Element) -> Iterator[Path]:
     """GDAL takes a setting from an attribute or from an element, in any letter case."""
-    settings: list[tuple[str, str, dict[str, str]]] = [
-        (key, value, {}) for key, value in holder.items()
-    ]
+    settings = [(key, value, dict[str, str]()) for key, value in holder.items()]
     settings += [(item.get("key", item.tag), item.text or "", item.attrib) for item in holder]
     for key, text, attributes in settings:
         is_source = _SOURCE_KEYS.fullmatch(key.rpartition("}")[2])

@@ -9,13 +9,7 @@ from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo.scenes import Reader, Variable
 from capsule_zoo.scenes.io.arrays import rearrange
 from capsule_zoo.scenes.io.band_files import BandStack
-from capsule_zoo_datasets.readers.gdal import (
-    GDALArray,
-    describe_image,
-    find_grid,
-    open_raster,
-    require_local,
-)
+from capsule_zoo_datasets.readers import gdal
 
 
 class GeoTIFFReader(Reader):
@@ -28,8 +22,8 @@ class GeoTIFFReader(Reader):
 
     def read(self, path: Path) -> dict[str, Variable]:
         _require_whole_chain(path)
-        require_local(path, set())
-        with open_raster(path.absolute()) as first:
+        gdal.require_local(path, set())
+        with gdal.open_raster(path.absolute()) as first:
             # rasterio lists them as text, with page 10 before page 2.
             numbers = sorted(int(name.split(":")[1]) for name in first.subdatasets)
             pages = {f"page{n}": f"GTIFF_DIR:{n}:{path.absolute()}" for n in numbers}
@@ -40,8 +34,8 @@ class GeoTIFFReader(Reader):
             if first.count == 1 and re.search(r'(?m)^images=(?!1$)|"truncated": true', description):
                 raise InputError(f"{path}: only the first page is listed. Save it as BigTIFF.")
         if len(pages) < 2:
-            return {"image": describe_image(path, path.absolute())}
-        return {key: describe_image(path, name) for key, name in pages.items()}
+            return {"image": gdal.describe_image(path, path.absolute())}
+        return {key: gdal.describe_image(path, name) for key, name in pages.items()}
 
 
 def _require_whole_chain(path: Path) -> None:
@@ -65,16 +59,16 @@ def _stack_pages(path: Path, first: Any, pages: dict[str, str], text: str) -> Va
     """Join the pages of the first one's size, which leaves out thumbnails."""
     bands = []
     for name in pages.values():
-        with open_raster(name) as image:
+        with gdal.open_raster(name) as image:
             if (image.shape, image.count) == (first.shape, 1):
-                bands.append(Variable(GDALArray(path, image, [1])))
+                bands.append(Variable(gdal.GDALArray(path, image, [1])))
     if len(bands) < 2:
         return None
     if len(bands) < len(pages):
         notice(f"{path}: {len(pages) - len(bands)} pages of another size are left out.")
     # tifffile saves any array as pages along its first axis, and describes it in JSON.
     usual = "rows,cols,bands" if text.startswith("{") else "bands,rows,cols"
-    stated, grid = re.search(r'"axes": "(\w{3})"', text), find_grid(path, first)
+    stated, grid = re.search(r'"axes": "(\w{3})"', text), gdal.find_grid(path, first)
     axes = ",".join(letter if letter in "YX" else "b" for letter in stated[1]) if stated else None
     data = rearrange(BandStack(path, bands), (2, 0, 1))
     return Variable(data, "bands,rows,cols" if grid else axes, usual, nodata=first.nodata, **grid)

@@ -1,4 +1,4 @@
-"""HDF5 and netCDF-4, without following anything that leads out of the file."""
+"""HDF5, netCDF-4 and sensors' layouts of them. Nothing that leads out of the file is followed."""
 
 import math
 import re
@@ -39,7 +39,8 @@ class HDF5Reader(Reader):
     def read(self, path: Path) -> dict[str, Variable]:
         with open_file(path) as file:
             entries = {name: _describe(path, node) for name, node in list_nodes(path, file).items()}
-        found = (read_sensor(path, entries) for read_sensor in SENSORS)
+        sensors = (_read_neon, _read_prisma, _read_emit, _read_tanager)
+        found = (read_sensor(path, entries) for read_sensor in sensors)
         return next(filter(None, found), None) or list_rasters(path, entries)
 
 
@@ -111,7 +112,7 @@ def _list_cubes(path: Path, entries: Entries, pattern: str, axes: str) -> Cubes:
     return {name: replace(found[name], axes=axes) for name in cubes}
 
 
-def read_neon(path: Path, entries: Entries) -> Cubes:
+def _read_neon(path: Path, entries: Entries) -> Cubes:
     """Read a reflectance tile or flight line, whose scale factor divides."""
     cubes = _list_cubes(path, entries, "(.*/)?Reflectance/Reflectance_Data", "rows,cols,bands")
     for name, cube in cubes.items():
@@ -143,7 +144,7 @@ class _JoinedBands(FileArray):
         return joined[:, self.bands[bands]]
 
 
-def read_prisma(path: Path, entries: Entries) -> Cubes:
+def _read_prisma(path: Path, entries: Entries) -> Cubes:
     """Join the VNIR and SWIR cubes in order of wavelength, without their unused bands."""
     pattern = r"HDFEOS/SWATHS/PRS_\w+_HCO/Data Fields/VNIR_Cube"
     fields = next((parent(name) for name in entries if re.fullmatch(pattern, name)), None)
@@ -180,7 +181,7 @@ def read_prisma(path: Path, entries: Entries) -> Cubes:
     return {f"{fields}/VNIR_Cube+SWIR_Cube": replace(cube, nodata=0.0)}
 
 
-def read_emit(path: Path, entries: Entries) -> Cubes:
+def _read_emit(path: Path, entries: Entries) -> Cubes:
     """Read the swath as it is. The file's transform describes another grid, so it is left out."""
     if "sensor_band_parameters/wavelengths" not in entries:
         return {}
@@ -188,7 +189,7 @@ def read_emit(path: Path, entries: Entries) -> Cubes:
     return {name: replace(cube, crs=None, transform=None) for name, cube in cubes.items()}
 
 
-def read_tanager(path: Path, entries: Entries) -> Cubes:
+def _read_tanager(path: Path, entries: Entries) -> Cubes:
     """Read the cubes of an HDF-EOS5 product, and its grid if it has one."""
     cubes = _list_cubes(path, entries, r"HDFEOS/\w+/HYP/Data Fields/[^/]+", "bands,rows,cols")
     structure = nearest(entries, "", "structmetadata0").text()
@@ -204,6 +205,3 @@ def _place(cube: Variable, code: float, corners: NDArray[Any], rows: int, cols: 
     left, top, right, bottom = corners.tolist()
     transform = (left, (right - left) / cols, 0.0, top, 0.0, (bottom - top) / rows)
     return replace(cube, crs=crs_from_epsg(int(code)), transform=transform)
-
-
-SENSORS = (read_neon, read_prisma, read_emit, read_tanager)

@@ -88,7 +88,7 @@ def simplify(path: str) -> str:
     return re.sub(r"[\W_]", "", path.rpartition("/")[2].lower())
 
 
-def nearby(entries: Entries, path: str, pattern: str) -> Iterator[Entry]:
+def _nearby(entries: Entries, path: str, pattern: str) -> Iterator[Entry]:
     """Yield the attributes and vectors whose names match, those nearest to ``path`` first."""
     matches = re.compile(pattern).fullmatch
     vectors = {n: e for n, e in entries.items() if matches(simplify(n)) and len(e.lengths) <= 1}
@@ -99,8 +99,8 @@ def nearby(entries: Entries, path: str, pattern: str) -> Iterator[Entry]:
 
 
 def nearest(entries: Entries, path: str, pattern: str) -> Entry:
-    """Return the first of ``nearby``, or an empty entry."""
-    return next(nearby(entries, path, pattern), Entry())
+    """Return the first of ``_nearby``, or an empty entry."""
+    return next(_nearby(entries, path, pattern), Entry())
 
 
 def list_rasters(path: Path, entries: Entries) -> dict[str, Variable]:
@@ -170,7 +170,7 @@ def _find_wavelengths(entries: Entries, name: str) -> NDArray[Any] | None:
     """Return the nearest list that fits an axis, or else one that will be reported as a misfit."""
     found = []
     for pattern in (f"({_WAVELENGTHS})(nm|um|3d)?", "bands?"):
-        for entry in nearby(entries, name, pattern):
+        for entry in _nearby(entries, name, pattern):
             values, units = entry.numbers(), entry.attribute("units?").text()
             units = units or nearest(entries, name, "wavelengthunits?").text()
             # Whole numbers under the name "bands" are band numbers, unless they are too large.
