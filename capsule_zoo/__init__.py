@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from capsule_zoo.contracts import RoutingShape as RoutingShape
     from capsule_zoo.contracts import Squash as Squash
     from capsule_zoo.convolution import FastConv2d as FastConv2d
-    from capsule_zoo.estimator import CapsuleClassifier as CapsuleClassifier
-    from capsule_zoo.estimator import SpatialBlockSplit as SpatialBlockSplit
+    from capsule_zoo.estimator.classifier import CapsuleClassifier as CapsuleClassifier
+    from capsule_zoo.estimator.splitter import SpatialBlockSplit as SpatialBlockSplit
     from capsule_zoo.kernels import Sweep as Sweep
     from capsule_zoo.layers.conv import ConvCapsules as ConvCapsules
     from capsule_zoo.layers.dense import DenseCapsules as DenseCapsules

@@ -15,7 +15,7 @@ from capsule_zoo.benchmarking import cases, meters
 from capsule_zoo.benchmarking.cases import BASELINE, Case
 from capsule_zoo.kernels import trial
 from capsule_zoo.kernels.backends import find_obstacle, require_backend
-from capsule_zoo.training.devices import choose_device
+from capsule_zoo.training.world import choose_device
 
 # How to make a case, the usual cases, and the usual batch sizes.
 _SUITES = {

@@ -14,8 +14,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from capsule_zoo._base.errors import InputError
 from capsule_zoo._base.files import StrPath
 from capsule_zoo.contracts import InputShape
-from capsule_zoo.estimator.images import ImageLayout
-from capsule_zoo.estimator.pixels import PixelLayout
+from capsule_zoo.estimator.layouts import ImageLayout, PixelLayout
 from capsule_zoo.registry import SLOTS
 from capsule_zoo.registry.components import Spec
 from capsule_zoo.registry.config import Sections, merge, sections_from
@@ -24,10 +23,9 @@ from capsule_zoo.runs.classifier import Job
 from capsule_zoo.runs.request import RunRequest, layers_from_arguments
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.sources.opening import DataSettings, Source
-from capsule_zoo.training.devices import choose_device, own_randomness
 from capsule_zoo.training.loop import Trainer
 from capsule_zoo.training.settings import TrainSettings
-from capsule_zoo.training.world import World
+from capsule_zoo.training.world import World, choose_device, own_randomness
 from capsule_zoo.workflows.train import plan_run
 
 _DATA_OPTIONS = ("cube_key", "axes", "drop_bands", "validation")
@@ -83,17 +81,14 @@ class CapsuleClassifier(ClassifierMixin, BaseEstimator):
         sections = self._gather_sections()
         data = settings_from(DataSettings, "data", sections.get("data", {}), {"split": "all"})
         train = settings_from(TrainSettings, "train", sections["train"])
-        request, world = (
-            RunRequest(sections, Source(data), train),
-            World(choose_device(train.device)),
-        )
+        request = RunRequest(sections, Source(data), train)
+        world = World(choose_device(train.device))
         self.layout_: ImageLayout | PixelLayout
         with own_randomness(world.device):
             if self.scene is None:
                 blueprint = request.choose_model("image", world.device)
-                self.layout_ = ImageLayout.fit(samples, self.image_shape).suit(
-                    blueprint, len(classes)
-                )
+                layout = ImageLayout.fit(samples, self.image_shape)
+                self.layout_ = layout.suit(blueprint, len(classes))
             else:
                 self.layout_ = PixelLayout.from_source(self.scene, data.read_options)
             plan = plan_run(self.layout_.make_task(samples, indices), request, world)

@@ -1,6 +1,7 @@
 """Cross-validation that keeps neighbouring pixels on one side."""
 
 from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
@@ -9,19 +10,13 @@ from scipy.spatial import KDTree
 from sklearn.model_selection import BaseCrossValidator, GroupKFold
 
 from capsule_zoo._base.errors import InputError
-from capsule_zoo.estimator.pixels import as_pixels
+from capsule_zoo.estimator.layouts import as_pixels
 from capsule_zoo.registry import default_name
 from capsule_zoo.registry.components import resolve
-from capsule_zoo.registry.options import settings_from
 from capsule_zoo.scenes.features.preprocessing import PreprocessSettings
 
 
-def _default_reach() -> int:
-    model = resolve("model", default_name("scene model")).cls
-    settings = settings_from(PreprocessSettings, "preprocess", model.preprocessing)
-    return settings.span // 2
-
-
+@dataclass(eq=False, repr=False)
 class SpatialBlockSplit(BaseCrossValidator):
     """K folds of square blocks, for ``X`` that holds the row and column of each pixel.
 
@@ -36,24 +31,18 @@ class SpatialBlockSplit(BaseCrossValidator):
         random_state: Seeds the dealing of blocks to folds.
     """
 
-    def __init__(
-        self,
-        n_splits: int = 5,
-        *,
-        block_size: int = 24,
-        buffer: int | None = None,
-        random_state: int = 0,
-    ) -> None:
-        buffer = _default_reach() if buffer is None else buffer
-        if n_splits < 2 or block_size < 1 or buffer < 0:
-            raise InputError(
-                "SpatialBlockSplit needs n_splits of at least 2, block_size of at least 1 and "
-                f"buffer of at least 0, but got {n_splits}, {block_size} and {buffer}."
-            )
-        self.n_splits = n_splits
-        self.block_size = block_size
-        self.buffer = buffer
-        self.random_state = random_state
+    n_splits: int = 5
+    _: KW_ONLY
+    block_size: int = 24
+    buffer: int | None = None
+    random_state: int = 0
+
+    def __post_init__(self) -> None:
+        if self.buffer is None:
+            model = resolve("model", default_name("scene model")).cls
+            self.buffer = PreprocessSettings(**model.preprocessing).span // 2
+        if self.n_splits < 2 or self.block_size < 1 or self.buffer < 0:
+            raise InputError(f"{self}: n_splits must be at least 2, block_size 1 and buffer 0.")
 
     def get_n_splits(self, X: Any = None, y: Any = None, groups: Any = None) -> int:
         return self.n_splits

@@ -8,7 +8,8 @@ from scipy import ndimage
 from capsule_zoo.evaluation.baselines import nearest_labels, spectral_baselines
 from capsule_zoo.evaluation.metrics import score
 from capsule_zoo.scenes.scene import Scene
-from capsule_zoo.scenes.splits.split import Split, parse_split
+from capsule_zoo.scenes.splits.masks import Split
+from capsule_zoo.scenes.splits.split import parse_split
 
 # Above this share of test pixels inside training patches, the result is about known places.
 MOSTLY = 0.5

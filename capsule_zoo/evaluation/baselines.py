@@ -84,31 +84,23 @@ def read_spectra(scene: Scene, wanted: Mask, fences: Fences) -> tuple[Spectra, S
     The scene is read a strip at a time, and only the wanted pixels are smoothed. A wild pixel
     counts only where it has no other kind of neighbour.
     """
-    down, across = np.mgrid[-REACH : REACH + 1, -REACH : REACH + 1].reshape(2, -1)
-    kernel = np.exp(-(down**2 + across**2) / (2 * SIGMA**2)).astype(np.float32)
-    bands = scene.usable_bands
+    bell = np.exp(-(np.arange(-REACH, REACH + 1, dtype=np.float32) ** 2) / (2 * SIGMA**2))
+    kernel = np.outer(bell, bell)
     plain, smoothed = [], []
     for rows in scene.strips(_STRIP_BYTES):
         if (block := bounding_block((rows, slice(0, scene.shape[1])), wanted)) is None:
             continue
-        values = read_around(scene, block, REACH)
-        width = values.shape[1]
-        values = values.reshape(-1, scene.shape[2])[:, bands]
-        present = np.isfinite(values[:, 0])
+        values = read_around(scene, block, REACH).compress(scene.usable_bands, axis=2)
+        present = np.isfinite(values[..., 0])
         values[~present] = 0
         trust = present * np.where(fences.contain(values), np.float32(1), _WILD_WEIGHT)
         np.clip(values, fences.low, fences.high, out=values)
-        centres = (np.argwhere(wanted[block]) + REACH) @ (width, 1)
-        for start in range(0, len(centres), _CHUNK):
-            chunk = centres[start : start + _CHUNK]
-            around = chunk[:, None] + down * width + across
+        plain.append(values[REACH:-REACH, REACH:-REACH][wanted[block]])
+        for top, left in np.argwhere(wanted[block]).tolist():
+            around = np.s_[top : top + len(bell), left : left + len(bell)]
             weights = kernel * trust[around]
-            weights /= weights.sum(axis=1, keepdims=True)
-            layout = weights.ravel(), around.ravel(), np.arange(len(chunk) + 1) * len(kernel)
-            averaging = sparse.csr_array(layout, shape=(len(chunk), len(values)))
-            smoothed.append(averaging @ values)
-            plain.append(values[chunk])
-    return np.concatenate(plain), np.concatenate(smoothed)
+            smoothed.append(np.tensordot(weights / weights.sum(), values[around]))
+    return np.concatenate(plain), np.array(smoothed)
 
 
 def classify(fit: Learner, train: Spectra, labels: NDArray[Any], test: Spectra) -> NDArray[Any]:
@@ -167,10 +159,8 @@ def _vote(machine: Any, spectra: NDArray[Any]) -> NDArray[Any]:
     votes = np.zeros((count, len(spectra)), np.int32)
     # Each class meets all later ones at once, so memory is linear in the classes.
     for first, intercept in enumerate(intercepts):
-        own, later = (
-            slice(starts[first], starts[first + 1]),
-            np.arange(starts[first + 1], starts[-1]),
-        )
+        own = slice(starts[first], starts[first + 1])
+        later = np.arange(starts[first + 1], starts[-1])
         layout = machine.dual_coef_[first, later], (owners[later] - first - 1, later)
         against = sparse.csr_array(layout, shape=(len(intercept), len(kernel)))
         margins = machine.dual_coef_[first:, own] @ kernel[own] + against @ kernel

@@ -126,12 +126,12 @@ ClassifierT = TypeVar("ClassifierT", bound=Classifier)
 
 @dataclass(frozen=True)
 class Job(Generic[ClassifierT]):
-    """A classifier, the processes that run it, whom they report to, and any refiner of its maps."""
+    """A classifier at work: its processes, whom they report to, and the command's options."""
 
     classifier: ClassifierT
     world: World
     progress: Progress = silent
     refiner: Refiner | None = None
-
-
-AnyJob = Job[Any]
+    allow_unfamiliar: bool = False
+    assume_unseen: bool = False
+    patchwise: bool = False

@@ -85,11 +85,9 @@ def new_folder(model: str, source: str) -> Path:
     label = re.sub(r"[^\w.-]+", "-", f"{model}-{Path(source).stem or 'data'}")
     for number in itertools.count(1):
         folder = DEFAULT_PARENT / f"{label}-{number}"
-        try:
+        with suppress(FileExistsError):
             folder.mkdir(parents=True)
-        except FileExistsError:
-            continue
-        break
+            break
     return folder
 
 

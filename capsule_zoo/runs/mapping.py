@@ -41,34 +41,26 @@ def as_trained(classifier: SceneClassifier, scene: Scene, *, familiar_only: bool
 
 
 def network_tiles(
-    job: Job[SceneClassifier],
-    scene: Scene,
-    only: NDArray[np.bool_] | None = None,
-    *,
-    patchwise: bool = False,
+    job: Job[SceneClassifier], scene: Scene, only: NDArray[np.bool_] | None = None
 ) -> Iterator[Tile]:
     """Yield the tiles that ``only`` touches. Other processes send their share, and yield none."""
     world, places = job.world, list_tiles(scene, only)
     classifier, share = job.classifier, places[world.rank :: world.size]
-    own = score_tiles(scene, share, classifier.preprocessor, classifier.network, patchwise)
+    own = score_tiles(scene, share, classifier.preprocessor, classifier.network, job.patchwise)
     if not world.is_main:
         for tile in own:
-            world.send_to_main(np.dstack([tile.scores, tile.valid]))
+            world.send_to_main(tile)
         return
     job.progress("Mapping", 0, len(places))
-    for index, (rows, cols) in enumerate(places):
-        if rank := index % world.size:
-            shape = (rows.stop - rows.start, cols.stop - cols.start, len(classifier.class_ids) + 1)
-            values = world.receive_from(rank, shape)
-            yield Tile(rows, cols, values[..., :-1], values[..., -1] > 0)
-        else:
-            yield next(own)
+    for index in range(len(places)):
+        rank = index % world.size
+        yield world.receive_from(rank) if rank else next(own)
         job.progress("Mapping", index + 1, len(places))
 
 
 def refine_tiles(job: Job[SceneClassifier], scene: Scene, tiles: Iterator[Tile]) -> Iterator[Tile]:
     """Gather the tiles, refine them as a whole, and yield the result; with no refiner, the same."""
-    if job.refiner is None:
+    if job.refiner is None or not job.world.is_main:
         yield from tiles
         return
     rows, cols, _ = scene.shape
@@ -100,18 +92,15 @@ def map_scene(
 ) -> SceneMap:
     """Classify a scene into memory; without a refiner, just the tiles that ``only`` touches."""
     ids, confidence = np.zeros(scene.shape[:2], np.int32), np.zeros(scene.shape[:2], np.float32)
+    refined = None if job.refiner is None else np.zeros_like(ids)
 
-    def record_tiles() -> Iterator[Tile]:
-        for tile in network_tiles(job, scene, only if job.refiner is None else None):
-            ids[tile.rows, tile.cols] = tile.best_ids(job.classifier.class_ids)
-            confidence[tile.rows, tile.cols] = tile.scores.max(axis=-1)
-            yield tile
+    def record(tile: Tile) -> Tile:
+        ids[tile.rows, tile.cols] = tile.best_ids(job.classifier.class_ids)
+        confidence[tile.rows, tile.cols] = tile.scores.max(axis=-1)
+        return tile
 
-    if job.refiner is None or not job.world.is_main:
-        for _ in record_tiles():
-            pass
-        return SceneMap(ids, confidence, None)
-    refined = np.zeros_like(ids)
-    for tile in refine_tiles(job, scene, record_tiles()):
-        refined[tile.rows, tile.cols] = tile.best_ids(job.classifier.class_ids)
+    tiles = network_tiles(job, scene, only if refined is None else None)
+    for tile in refine_tiles(job, scene, map(record, tiles)):
+        if refined is not None:
+            refined[tile.rows, tile.cols] = tile.best_ids(job.classifier.class_ids)
     return SceneMap(ids, confidence, refined)

@@ -1,7 +1,6 @@
 """Finding a saved run's own data again, or other data for its model."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capsule_zoo._base.errors import InputError, notice
-from capsule_zoo._base.files import StrPath
 from capsule_zoo.images import ImageData
 from capsule_zoo.registry.config import merge, same_source
 from capsule_zoo.registry.options import settings_from
@@ -49,19 +47,6 @@ def reopen_data(classifier: Classifier, flags: Flags, **how: Any) -> Scene | Ima
             "Pass it to --data to use it anyway."
         )
     return found
-
-
-@contextmanager
-def recovering_signatures(run: StrPath, classifier: Classifier) -> Iterator[None]:
-    """Explain a failure to open the data that a format 1 run needs, as it stored no signatures."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(
-            f"{run}: its training samples cannot be told from others, as this older run needs its "
-            f"own data for that, and {classifier.config['data']['source']} is gone or has changed. "
-            "Put that back, or add --assume-unseen if none of these samples was trained on."
-        ) from error
 
 
 def read_array(path: Path, name: str) -> NDArray[Any]:

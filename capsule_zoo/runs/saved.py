@@ -26,8 +26,8 @@ from capsule_zoo.runs.classifier import Classifier, ImageClassifier, SceneClassi
 from capsule_zoo.runs.folder import CONFIG, MODEL
 from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
 from capsule_zoo.scenes.transfer.training_scene import Sensor, TrainingScene
-from capsule_zoo.training.devices import choose_device, own_randomness
 from capsule_zoo.training.loop import add_prefix, take_prefixed
+from capsule_zoo.training.world import choose_device, own_randomness
 
 _KEY = "capsule_zoo"
 

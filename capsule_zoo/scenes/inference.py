@@ -1,7 +1,7 @@
 """Class scores for a whole scene, one tile at a time."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,6 +58,7 @@ def list_tiles(scene: Scene, only: NDArray[np.bool_] | None = None) -> list[Bloc
     return [tile for tile in tiles if only is None or only[tile].any()]
 
 
+@torch.no_grad()
 def score_tiles(
     scene: Scene, tiles: list[Block], preprocessor: Preprocessor, network: Model, patchwise: bool
 ) -> Iterator[Tile]:
@@ -67,15 +68,21 @@ def score_tiles(
     model does. The scores are the same, for far more work.
     """
     network.eval()
-    scans = network.can_scan
-    if scans and not patchwise and not scan_matches_forward(network, preprocessor.mean.device):
+    scans = network.can_scan and not patchwise
+    if scans and not scan_matches_forward(network, preprocessor.mean.device):
         notice("The model's scan differs from its forward, so the scene goes patch by patch.")
         scans = False
     reach = network.input_shape[1] // 2 + preprocessor.margin
     for block, stored in zip(tiles, read_each(scene, tiles, reach), strict=True):
         reduced, has_data = _project(scene, preprocessor, stored)
         valid = crop(has_data, reach)[0, ..., 0]
-        scores = _score(preprocessor, network, reduced, has_data, valid, patchwise, scans)
+        scores = reduced.new_zeros(*valid.shape, network.num_classes)
+        if valid.any() and scans:
+            scanned = network.scan(preprocessor.smoothed(reduced, has_data))
+            scores = torch.where(valid[..., None], scanned.float(), scores)
+        elif valid.any():
+            patches = _cut_patches(preprocessor, reduced, has_data, valid, patchwise)
+            scores[valid] = torch.cat([network(batch).scores for batch in patches]).float()
         tile = Tile(*block, scores.cpu().numpy(), valid.cpu().numpy())
         _require_finite(scene, tile)
         yield tile
@@ -88,7 +95,6 @@ def tile_features(scene: Scene, preprocessor: Preprocessor, block: Block, radius
     return preprocessor.smoothed(*_project(scene, preprocessor, stored))
 
 
-@torch.no_grad()
 def _project(
     scene: Scene, preprocessor: Preprocessor, stored: NDArray[Any]
 ) -> tuple[Tensor, Tensor]:
@@ -112,49 +118,24 @@ def _project(
         least, most = spectra.amin(dim=1), spectra.amax(dim=1)
         doubtful = ~(most - least).isfinite() | ((least <= high) & (most >= low) & (low <= high))
         if doubtful.any():
-            reduced[run][doubtful], has_data[run][doubtful] = preprocessor.project(
-                spectra[doubtful]
-            )
+            checked = preprocessor.project(spectra[doubtful])
+            reduced[run][doubtful], has_data[run][doubtful] = checked
     return reduced.view(1, height, width, -1), has_data.view(1, height, width, 1)
 
 
-@torch.no_grad()
-def _score(
-    preprocessor: Preprocessor,
-    network: Model,
-    reduced: Tensor,
-    has_data: Tensor,
-    valid: Tensor,
-    patchwise: bool,
-    scans: bool,
-) -> Tensor:
-    scores = reduced.new_zeros(*valid.shape, network.num_classes)
-    if not valid.any():
-        return scores
-    if patchwise:
-        scores[valid] = _by_patch(
-            lambda *batch: network(preprocessor.smoothed(*batch)).scores, valid, reduced, has_data
-        )
-        return scores
-    features = preprocessor.smoothed(reduced, has_data)
-    if scans:
-        return torch.where(valid[..., None], network.scan(features).float(), scores)
-    scores[valid] = _by_patch(
-        lambda batch: network(batch.permute(0, 3, 1, 2)).scores, valid, features.permute(0, 2, 3, 1)
-    )
-    return scores
-
-
-def _by_patch(classify: Callable[..., Tensor], wanted: Tensor, *images: Tensor) -> Tensor:
-    """Score the windows of (1, height, width, channels) images at the ``wanted`` corners."""
-    side = images[0].shape[1] - wanted.shape[0] + 1
+def _cut_patches(
+    preprocessor: Preprocessor, reduced: Tensor, has_data: Tensor, valid: Tensor, patchwise: bool
+) -> Iterator[Tensor]:
+    """Yield batches of the ``valid`` pixels' features, smoothed patch by patch or all at once."""
+    images = [reduced, has_data]
+    if not patchwise:
+        images = [preprocessor.smoothed(*images).permute(0, 2, 3, 1)]
+    side = images[0].shape[1] - valid.shape[0] + 1
     windows = [x[0].unfold(0, side, 1).unfold(1, side, 1).permute(0, 1, 3, 4, 2) for x in images]
     batch = max(1, min(LARGEST_BATCH, BATCH_VALUES // (side * side * images[0].shape[3])))
-    scores = [
-        classify(*(each[corners[:, 0], corners[:, 1]] for each in windows))
-        for corners in wanted.nonzero().split(batch)
-    ]
-    return torch.cat(scores).float()
+    for corners in valid.nonzero().split(batch):
+        cut = [each[corners[:, 0], corners[:, 1]] for each in windows]
+        yield preprocessor.smoothed(*cut) if patchwise else cut[0].permute(0, 3, 1, 2)
 
 
 def _require_finite(scene: Scene, tile: Tile) -> None:

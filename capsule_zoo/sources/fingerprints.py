@@ -22,24 +22,27 @@ _SMALL_CUBE = 1 << 23
 _STRIP_BYTES = 8 << 20
 
 
-def fingerprint(*arrays: NDArray[Any]) -> str:
+def fingerprint(arrays: Iterable[NDArray[Any]]) -> str:
     """Return a digest of the arrays' values."""
-    return _hash_arrays(arrays)
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(array.tobytes())
+    return digest.hexdigest()
 
 
 def cube_fingerprint(scene: Scene) -> str:
     """Identify a cube by all of its values, in any format or type."""
     if math.prod(scene.shape) <= _SMALL_CUBE:
         return _hash_sampled_rows(scene)
-    whole = _hash_arrays(_read_floats(scene, rows) for rows in scene.strips(_STRIP_BYTES))
+    whole = fingerprint(_read_floats(scene, rows) for rows in scene.strips(_STRIP_BYTES))
     return f"{_hash_sampled_rows(scene)}+{whole}"
 
 
 def images_fingerprint(images: ImageSet) -> str:
     """Identify a set by its labels and all of its images."""
     step = max(1, len(images) // _SAMPLED_IMAGES)
-    sampled = fingerprint(images.labels, images.images[::step])
-    return sampled if step == 1 else f"{sampled}+{_hash_arrays(images.images)}"
+    sampled = fingerprint([images.labels, images.images[::step]])
+    return sampled if step == 1 else f"{sampled}+{fingerprint(images.images)}"
 
 
 def sign_images(images: ImageSet) -> NDArray[np.int64]:
@@ -73,7 +76,7 @@ def _hash_sampled_rows(scene: Scene) -> str:
         rows = np.unique(np.linspace(0, scene.shape[0] - 1, _SAMPLED_ROWS).astype(int))
         strips = [slice(row, row + 1) for row in rows]
     lines = [np.nan_to_num(_read_floats(scene, strip)) for strip in strips]
-    return fingerprint(np.array(scene.shape), *lines)
+    return fingerprint([np.array(scene.shape), *lines])
 
 
 def _read_floats(scene: Scene, rows: slice) -> NDArray[np.float32]:
@@ -81,10 +84,3 @@ def _read_floats(scene: Scene, rows: slice) -> NDArray[np.float32]:
         values = scene.read(rows).astype(np.float32)
     values[np.isnan(values)] = np.nan  # NaN has many bit patterns.
     return values
-
-
-def _hash_arrays(arrays: Iterable[NDArray[Any]]) -> str:
-    digest = hashlib.sha256()
-    for array in arrays:
-        digest.update(np.ascontiguousarray(array).tobytes())
-    return digest.hexdigest()

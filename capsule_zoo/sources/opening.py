@@ -109,13 +109,16 @@ class Source:
             raise InputError(f"{source}: is no folder of pictures, so drop data.image_size.")
         elif self.dataset is not None:
             found = load_dataset(self.dataset, source, settings.directory)
-        if isinstance(found, ImageData):
-            _refuse_scene_options(settings, found)
-            return found
-        options = settings.read_options
-        return open_scene(
-            found, options, need_labels=need_labels, with_labels=with_labels, bands=bands
-        )
+        if not isinstance(found, ImageData):
+            options = settings.read_options
+            return open_scene(
+                found, options, need_labels=need_labels, with_labels=with_labels, bands=bands
+            )
+        for name in (*(f.name for f in fields(ReadOptions)), "buffer"):
+            if getattr(settings, name) is not None:
+                flag = "--" + name.replace("_", "-")
+                raise InputError(f"{source}: holds images, and {flag} is for scenes. Drop it.")
+        return found
 
 
 def _absolute(path: str | None) -> str | None:
@@ -124,10 +127,3 @@ def _absolute(path: str | None) -> str | None:
     if path is None or not user_path(path).exists():
         return path
     return str(user_path(path).absolute())
-
-
-def _refuse_scene_options(settings: DataSettings, images: ImageData) -> None:
-    for name in (*(f.name for f in fields(ReadOptions)), "buffer"):
-        if getattr(settings, name) is not None:
-            flag = "--" + name.replace("_", "-")
-            raise InputError(f"{images.source}: holds images, and {flag} is for scenes. Drop it.")

@@ -20,8 +20,7 @@ from torch import distributed as dist
 
 from capsule_zoo._base.errors import InputError, RunError, logger
 from capsule_zoo.registry import LOCAL
-from capsule_zoo.training.devices import choose_device
-from capsule_zoo.training.world import World
+from capsule_zoo.training.world import World, choose_device
 
 # The others wait this long while the main process downloads, audits or refines a large scene.
 _PATIENCE = timedelta(hours=2)

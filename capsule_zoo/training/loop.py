@@ -13,12 +13,11 @@ from capsule_zoo._base.errors import RunError
 from capsule_zoo._base.progress import Progress, silent
 from capsule_zoo.models.model import Model
 from capsule_zoo.training.batches import Samples
-from capsule_zoo.training.devices import reseed
 from capsule_zoo.training.interrupts import Interrupted, defer_signals
 from capsule_zoo.training.scoring import measure_accuracy
 from capsule_zoo.training.settings import TrainSettings
 from capsule_zoo.training.step import Stepper, learning_rate
-from capsule_zoo.training.world import World
+from capsule_zoo.training.world import World, reseed
 
 # Reading the loss waits for the device, so it is done only this often.
 _STEPS_PER_LOOK = 25
@@ -193,11 +192,8 @@ class Trainer:
             kept = f"mean of the last {self._averaged} steps"
         if validation is not None:
             best = self._find_best_row()
-            if (
-                not self._mean
-                or measure_accuracy(self.network, validation, self.world)
-                < best["validation_accuracy"]
-            ):
+            reached = measure_accuracy(self.network, validation, self.world) if self._mean else -1
+            if reached < best["validation_accuracy"]:
                 self.network.load_state_dict(self._best)
                 kept = f"epoch {best['epoch']}, the best on the validation set"
         return kept

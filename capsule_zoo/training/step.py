@@ -47,7 +47,6 @@ class Stepper:
             self.objective = nn.parallel.DistributedDataParallel(
                 self.objective, find_unused_parameters=True
             )
-        self.parameters = [p for p in network.parameters() if p.requires_grad]
         self.optimizer = torch.optim.AdamW(
             _group_parameters(network, settings.weight_decay), fused=world.device.type != "meta"
         )
@@ -66,7 +65,7 @@ class Stepper:
         self.scaler.scale(loss * share).backward()
         if self.settings.clip:
             self.scaler.unscale_(self.optimizer)
-            nn.utils.clip_grad_norm_(self.parameters, self.settings.clip)
+            nn.utils.clip_grad_norm_(self.objective.parameters(), self.settings.clip)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         size = torch.full_like(correct, len(batch.labels))

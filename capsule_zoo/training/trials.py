@@ -1,8 +1,7 @@
 """Trying a network on a few samples, to refuse what would go wrong in its training."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor
@@ -38,12 +37,14 @@ def try_network(network: Model, samples: Samples, settings: TrainSettings, world
                 f"{type(network).__name__}.rate_factors names '{name}', which is none of its "
                 f"parameters. {choices(name, names)}"
             )
-    trial, batch = (
-        copy.deepcopy(network).train(),
-        samples.batch(order[: min(own_size, 2)], augment=True),
-    )
+    trial = copy.deepcopy(network).train()
+    batch = samples.batch(order[: min(own_size, 2)], augment=True)
+    layers = [layer for layer in trial.modules() if isinstance(layer, RoutedLayer)]
+    arguments: dict[RoutedLayer, tuple[Tensor | Capsules, ...]] = {}
     try:
-        with torch.no_grad(), _record_children(trial) as children:
+        with torch.no_grad(), ExitStack() as hooks:
+            for layer in layers:
+                hooks.enter_context(layer.register_forward_pre_hook(arguments.__setitem__))
             trial.loss(trial(batch.inputs, batch.labels), batch.labels, 0.0)
     except ValueError as error:
         if own_size > 1 or isinstance(error, InputError):
@@ -58,23 +59,7 @@ def try_network(network: Model, samples: Samples, settings: TrainSettings, world
         "Lower --batch-size, or use smaller inputs (for pictures: --set data.image_size=32).",
         device=world.device,
     )
-    for layer, given in children.items():
-        require_agreement(layer, given)
-    used = {layer.backend_used for layer in trial.modules() if isinstance(layer, RoutedLayer)}
-    return "+".join(sorted(used)) or "none"
-
-
-@contextmanager
-def _record_children(network: Model) -> Iterator[dict[RoutedLayer, Tensor | Capsules]]:
-    """Yield what each capsule layer is given."""
-    seen = {}
-
-    def record(layer: RoutedLayer, arguments: tuple[Tensor | Capsules, ...]) -> None:
-        if arguments:
-            seen[layer] = arguments[0]
-
-    with ExitStack() as stack:
-        for layer in network.modules():
-            if isinstance(layer, RoutedLayer):
-                stack.enter_context(layer.register_forward_pre_hook(record))
-        yield seen
+    for layer, given in arguments.items():
+        if given:
+            require_agreement(layer, given[0])
+    return "+".join(sorted({layer.backend_used for layer in layers})) or "none"

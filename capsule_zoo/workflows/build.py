@@ -18,7 +18,7 @@ from capsule_zoo.runs import folder as files
 from capsule_zoo.runs.classifier import ImageClassifier, TrainingImages
 from capsule_zoo.runs.request import layers_from_arguments
 from capsule_zoo.runs.saved import read_tensors, save
-from capsule_zoo.training.devices import choose_device, own_randomness, reseed
+from capsule_zoo.training.world import choose_device, own_randomness, reseed
 
 
 def build(

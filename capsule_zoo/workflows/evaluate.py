@@ -9,9 +9,7 @@ from capsule_zoo.registry.components import Spec, resolve
 from capsule_zoo.runs.classifier import Job
 from capsule_zoo.runs.saved import load
 from capsule_zoo.runs.tasks import find_task_class
-from capsule_zoo.runs.tasks.interface import EvaluateRequest
-from capsule_zoo.training.devices import choose_device
-from capsule_zoo.training.world import World
+from capsule_zoo.training.world import World, choose_device
 
 
 def evaluate(
@@ -37,9 +35,10 @@ def evaluate(
     """
     classifier = load(run, device=device, backend=backend)
     chosen = resolve("refiner", refiner).build() if refiner is not None else None
-    request = EvaluateRequest(run, {"data": data, **flags}, allow_unfamiliar, assume_unseen)
-    task = find_task_class(classifier).reopen_for_test(classifier, request)
-    findings = task.score(Job(classifier, World(choose_device(device)), progress, chosen))
+    world = World(choose_device(device))
+    job = Job(classifier, world, progress, chosen, allow_unfamiliar, assume_unseen)
+    task = find_task_class(classifier).reopen_for_test(run, job, {"data": data, **flags})
+    findings = task.score(job)
     if findings.metrics["test"] is None:
         raise InputError(
             f"{run}: there is nothing to test on in {task.data.source}, as no labelled sample both "

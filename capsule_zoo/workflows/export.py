@@ -63,7 +63,7 @@ def export_onnx(
         except OSError:
             raise
         except Exception as error:  # The exporter and the runtime have errors of many types.
-            raise InputError(f"{run}: {_explain_failure(classifier, error)}") from error
+            raise InputError(f"{run}: {_explain_failure(classifier.config, error)}") from error
     return {"out": str(out), "input_shape": list(classifier.input_shape), "difference": difference}
 
 
@@ -102,13 +102,11 @@ def _measure_difference(session: Any, scores: _Scores) -> float:
     return float(np.abs(theirs - scores(torch.cat(batches)).numpy()).max())
 
 
-def _explain_failure(classifier: Classifier, error: BaseException) -> str:
+def _explain_failure(config: dict[str, Any], error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
-    cause, config = str(error).strip().partition("\n")[0][:200], classifier.config
-    parts = [
-        f"the {kind} '{config[kind]['name']}'" for kind in ("model", "routing") if kind in config
-    ]
+    cause = str(error).strip().partition("\n")[0][:200]
+    parts = [f"the {k} '{config[k]['name']}'" for k in ("model", "routing") if k in config]
     return (
         f"{' with '.join(parts)} cannot be exported to ONNX ({cause}). Train with another, or "
         "predict with capsule_zoo.load."

@@ -8,7 +8,7 @@ from typing import Any
 from capsule_zoo._base.errors import InputError
 from capsule_zoo.models.assembly import Blueprint
 from capsule_zoo.registry.config import config_document
-from capsule_zoo.runs.classifier import AnyJob
+from capsule_zoo.runs.classifier import Job
 from capsule_zoo.runs.request import RunRequest, command_words
 from capsule_zoo.runs.tasks.interface import AnyTask, Recipe
 from capsule_zoo.training.batches import Samples
@@ -30,7 +30,7 @@ class Plan:
 
     task: AnyTask
     recipe: Recipe
-    job: AnyJob
+    job: Job[Any]
 
     @property
     def config(self) -> dict[str, Any]:

@@ -1,14 +1,12 @@
 """``predict``: a class for every pixel of a scene, or for every image."""
 
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from capsule_zoo._base.files import StrPath, claim_outputs, user_path
 from capsule_zoo._base.progress import Progress, silent
 from capsule_zoo.registry.components import Spec, resolve
 from capsule_zoo.runs.classifier import Job
-from capsule_zoo.runs.predictions import PredictRequest
 from capsule_zoo.runs.request import list_data_files
 from capsule_zoo.runs.saved import load
 from capsule_zoo.runs.tasks import find_task_class
@@ -50,11 +48,12 @@ def predict(
     chosen = resolve("refiner", refiner).build() if refiner is not None else None
     if (devices or 1) > 1:
         require_shareable(classifier.config)
-    scores_path = None if confidence is None else user_path(confidence)
-    request = PredictRequest(user_path(out), scores_path, patchwise, allow_unfamiliar)
+    out, scores = user_path(out), None if confidence is None else user_path(confidence)
     task_class = find_task_class(classifier)
-    outputs = task_class.list_outputs(request) if devices == 1 or is_main_process() else []
-    inputs = _list_inputs([*list_data_files(classifier.config.get("data", {})), data or ""])
+    outputs = task_class.list_outputs(out, scores) if devices == 1 or is_main_process() else []
+    names = [*list_data_files(classifier.config.get("data", {})), data or ""]
+    inputs = [path for path in map(user_path, names) if path.is_file()]
+    inputs += [labels for path in inputs for labels in find_siblings(path)]
     share = partial(predict, run, data, out=out, device=device, backend=backend, **flags)
     share = partial(share, patchwise=patchwise, allow_unfamiliar=allow_unfamiliar)
     with (
@@ -63,11 +62,6 @@ def predict(
     ):
         with world.main_first():
             task = task_class.reopen(classifier, {"data": data, **flags})
-        job = Job(classifier.to(world.device), world, progress, chosen)
-        return {"out": str(request.out), **task.predict(job, request, claim)}
-
-
-def _list_inputs(names: list[StrPath]) -> list[Path]:
-    """Return those that are files, and the labels that lie beside them."""
-    given = [user_path(name) for name in names if user_path(name).is_file()]
-    return given + [labels for path in given for labels in find_siblings(path)]
+        classifier.to(world.device)
+        job = Job(classifier, world, progress, chosen, allow_unfamiliar, patchwise=patchwise)
+        return {"out": str(out), **task.predict(job, out, scores, claim)}

@@ -19,23 +19,10 @@ from capsule_zoo.runs.classifier import Job
 from capsule_zoo.runs.request import RunRequest, layers_from_arguments, list_data_files
 from capsule_zoo.runs.tasks import open_task
 from capsule_zoo.runs.tasks.interface import AnyTask
-from capsule_zoo.training.devices import own_randomness, reseed
 from capsule_zoo.training.launch import is_main_process, join_processes, require_shareable
-from capsule_zoo.training.world import World
+from capsule_zoo.training.world import World, own_randomness, reseed
+from capsule_zoo.workflows import resuming, writing
 from capsule_zoo.workflows.plan import Plan, describe_run
-from capsule_zoo.workflows.resume import (
-    keep_stored_labels,
-    read_intact_metrics,
-    read_run_config,
-    restore_run,
-)
-from capsule_zoo.workflows.writing import (
-    begin_run,
-    describe_what_is_kept,
-    fit_and_save,
-    summarise_run,
-    write_reports,
-)
 
 
 @dataclass(frozen=True)
@@ -75,15 +62,15 @@ def _carry_out(
     """Open, plan, fit, save, score and report. Bad input is refused before anything is written."""
     task = open_task(request.source, world)
     plan = plan_run(task, request, world, progress)
-    state = restore_run(plan, out) if resume and out else None
+    state = resuming.restore_run(plan, out) if resume and out else None
     samples = plan.cut_training_set()
-    with begin_run(plan, out, force=force) as folder:
-        outcome = fit_and_save(plan, samples, state, folder)
+    with writing.begin_run(plan, out, force=force) as folder:
+        outcome = writing.fit_and_save(plan, samples, state, folder)
         findings = plan.task.score(plan.job)
         if not world.is_main:
             return RunResult(folder, {})
-        metrics = summarise_run(plan, samples, outcome, findings)
-        write_reports(plan, outcome, findings, metrics, folder)
+        metrics = writing.summarise_run(plan, samples, outcome, findings)
+        writing.write_reports(plan, outcome, findings, metrics, folder)
     return _conclude(folder, metrics)
 
 
@@ -133,15 +120,16 @@ def train(
     folder = user_path(resume)
     if force or (out is not None and user_path(out).resolve() != folder.resolve()):
         raise InputError("--resume carries on in the run's own folder. Drop --out and --force.")
-    saved = read_run_config(folder)
-    sections, metrics = merge(saved, *layers, same_data=True), read_intact_metrics(folder)
+    saved = resuming.read_run_config(folder)
+    sections, metrics = merge(saved, *layers, same_data=True), resuming.read_intact_metrics(folder)
     if metrics is None:
         return run_training(sections, folder, True, False, devices, progress)
     if sections != merge(saved):  # It must not be passed off as another run.
         request = RunRequest.from_sections(merge(sections, {"train": {"backend": "auto"}}))
         world = World(torch.device("cpu"))
         with own_randomness(world.device):
-            restore_run(plan_run(open_task(request.source, world), request, world), folder)
+            plan = plan_run(open_task(request.source, world), request, world)
+        resuming.restore_run(plan, folder)
     notice(f"{folder} is finished already, so nothing was trained.")
     return _conclude(folder, metrics)
 
@@ -173,12 +161,12 @@ def run_training(
         stack.enter_context(own_randomness(world.device))
         progress("Preparing", 0, None)
         if resume and folder:
-            sections = keep_stored_labels(sections, folder, world)
+            sections = resuming.keep_stored_labels(sections, folder, world)
         request = RunRequest.from_sections(sections)
         return _carry_out(request, folder, resume, force, world, progress)
 
 
 def _conclude(folder: Path, metrics: dict[str, Any]) -> RunResult:
     if "collapsed" in metrics:
-        raise RunError(metrics["collapsed"] + describe_what_is_kept(folder))
+        raise RunError(metrics["collapsed"] + writing.describe_what_is_kept(folder))
     return RunResult(folder, metrics)

@@ -20,7 +20,7 @@ from capsule_zoo.training.interrupts import advise_on_stop
 from capsule_zoo.training.loop import Outcome, State, Trainer
 from capsule_zoo.training.scoring import find_collapse
 from capsule_zoo.workflows.plan import Plan, TrainingSet
-from capsule_zoo.workflows.resume import write_checkpoint
+from capsule_zoo.workflows.resuming import write_checkpoint
 
 
 @contextmanager
@@ -74,7 +74,7 @@ def fit_and_save(plan: Plan, samples: TrainingSet, state: State | None, folder: 
             stack.enter_context(writer)
 
         def save_state(state: State) -> None:
-            write_checkpoint(folder, job, fingerprint, state)
+            write_checkpoint(plan, folder, fingerprint, state)
             if writer is not None and state.facts["position"] == 0:
                 row = dict(state.facts["history"][-1])
                 epoch = row.pop("epoch")

@@ -5,7 +5,8 @@ import pytest
 from scipy.io import savemat
 
 from capsule_zoo._base.errors import InputError
-from capsule_zoo.scenes.splits.split import load_split, make_split, save_split
+from capsule_zoo.scenes.splits.masks import save_split
+from capsule_zoo.scenes.splits.split import make_split
 from support.scenes import make_scene, write_scene
 
 SCENE = make_scene()
@@ -25,11 +26,8 @@ def saved(folder, **arrays):
 def test_a_runs_split_can_be_used_again(tmp_path, caplog):
     split, _ = make_split("random:30%", SCENE, seed=4, window=3, validation="20%")
     save_split(tmp_path / "split.npz", split)
-    for again in (
-        load_split(tmp_path / "split.npz"),
-        from_file(tmp_path / "split.npz", validation="50%")[0],
-    ):
-        np.testing.assert_equal(vars(again), vars(split))
+    again, _ = from_file(tmp_path / "split.npz", validation="50%")
+    np.testing.assert_equal(vars(again), vars(split))
     assert "its own validation pixels are used" in caplog.text
 
 

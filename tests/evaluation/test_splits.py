@@ -11,7 +11,7 @@ from capsule_zoo._base.errors import InputError
 from capsule_zoo.scenes import open_scene
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.splits.spatial import near
-from capsule_zoo.scenes.splits.split import make_split, parse_split, split_indices
+from capsule_zoo.scenes.splits.split import make_split, parse_split, split_images
 from support.scenes import make_scene
 
 SEEDS = st.integers(0, 2**32 - 1)
@@ -222,9 +222,9 @@ def test_spellings():
 
 def test_images_are_split_by_class():
     labels = np.repeat([0, 1, 2], [50, 30, 20])
-    sides = split_indices("random:50%", labels, seed=0, validation="20%")
-    assert sorted(np.concatenate(sides)) == list(range(100))
+    sides = vars(split_images("random:50%", labels, seed=0, validation="20%")).values()
+    assert (sum(sides) == 1).all()
     counts = [np.bincount(labels[side]).tolist() for side in sides]
     assert counts == [[20, 12, 8], [5, 3, 2], [25, 15, 10]]
     with pytest.raises(InputError, match="these are images"):
-        split_indices("blocks:50%", labels, seed=0)
+        split_images("blocks:50%", labels, seed=0, validation=None)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import capsule_zoo as cz
-from capsule_zoo.estimator.images import ImageLayout
+from capsule_zoo.estimator.layouts import ImageLayout
 from capsule_zoo.evaluation.baselines import spectral_baselines
 from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
 from capsule_zoo.scenes.features.spectra import draw_sample

@@ -10,8 +10,8 @@ from rasterio.crs import CRS
 
 import capsule_zoo as cz
 from capsule_zoo.images import ImageSet
+from capsule_zoo.runs.classifier import Job
 from capsule_zoo.runs.mapping import as_trained
-from capsule_zoo.runs.tasks.interface import EvaluateRequest
 from capsule_zoo.runs.tasks.scenes import SceneTask
 from capsule_zoo.scenes import Scene, open_scene
 from capsule_zoo.scenes.transfer.recognition import find_by_grain, read_grain
@@ -21,6 +21,7 @@ from capsule_zoo.sources.fingerprints import (
     is_fingerprint_of,
     is_same_data,
 )
+from capsule_zoo.training.world import World
 from support.runs import train_quickly
 from support.scenes import make_scene, write_scene
 
@@ -140,8 +141,8 @@ def test_a_seam_in_a_mosaic_costs_a_few_test_pixels_and_leaks_none(scene_run, tm
         np.hstack([a, a[:, 5:]]) for a in (OWN.cube, OWN.labels, training_mask(scene_run))
     )
     data = write_scene(tmp_path / "mosaic.h5", replace(OWN, cube=cube, labels=labels))
-    request = EvaluateRequest(scene_run, {"data": data}, False, False)
-    tested = SceneTask.reopen_for_test(cz.load(scene_run), request).split.test
+    job = Job(cz.load(scene_run), World("cpu"))
+    tested = SceneTask.reopen_for_test(scene_run, job, {"data": data}).split.test
     assert not (tested & trained).any()
     assert set(np.nonzero((labels > 0) & ~trained & ~tested)[1]) <= set(range(26, 31))
 

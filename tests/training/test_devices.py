@@ -7,9 +7,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import capsule_zoo as cz
 from capsule_zoo.runs.request import RunRequest
 from capsule_zoo.runs.tasks import open_task
-from capsule_zoo.training.devices import choose_device
 from capsule_zoo.training.step import Stepper
-from capsule_zoo.training.world import World
+from capsule_zoo.training.world import World, choose_device
 from capsule_zoo.workflows.train import plan_run
 from support.runs import train_quickly
 

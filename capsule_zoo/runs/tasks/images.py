@@ -1,5 +1,8 @@
 """Images as a task."""
 
+import csv
+import io
+from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -10,20 +13,20 @@ from numpy.typing import NDArray
 from torch import nn
 
 from capsule_zoo._base.errors import InputError, notice
-from capsule_zoo._base.files import Claim, Output, StrPath
+from capsule_zoo._base.files import Claim, Output, StrPath, begins_with, write_text
+from capsule_zoo._base.text import as_spreadsheet_text
 from capsule_zoo.evaluation.metrics import score
 from capsule_zoo.images import ImageData, ImageSet
 from capsule_zoo.images.samples import ImageAugmentSettings, ImageSamples
 from capsule_zoo.models.assembly import Blueprint
 from capsule_zoo.runs.classifier import ImageClassifier, Job, TrainingImages
 from capsule_zoo.runs.folder import SPLIT
-from capsule_zoo.runs.predictions import PredictRequest, is_prediction_table, write_table
-from capsule_zoo.runs.reopening import Flags, read_array, recovering_signatures, reopen_data
+from capsule_zoo.runs.reopening import Flags, read_array, reopen_data
 from capsule_zoo.runs.request import RunRequest
 from capsule_zoo.runs.saved import model_file
-from capsule_zoo.runs.tasks.interface import EvaluateRequest, Findings, Recipe, Task
-from capsule_zoo.scenes.splits.masks import Split, save_split
-from capsule_zoo.scenes.splits.split import split_indices
+from capsule_zoo.runs.tasks.interface import Findings, Recipe, Task
+from capsule_zoo.scenes.splits.masks import save_split
+from capsule_zoo.scenes.splits.split import split_images
 from capsule_zoo.scenes.splits.stratified import Mask
 from capsule_zoo.sources.fingerprints import fingerprint, images_fingerprint, sign_images
 from capsule_zoo.training.batches import Samples
@@ -54,14 +57,13 @@ class ImageTask(Task[ImageRecipe, ImageClassifier]):
 
     @property
     def fingerprint(self) -> str:
-        sides = [np.flatnonzero(mask) for mask in vars(self.split).values()]
-        return images_fingerprint(self.data.train) + fingerprint(*sides)
+        return images_fingerprint(self.data.train) + _digest_masks(*vars(self.split).values())
 
     @property
     def test_fingerprint(self) -> str | None:
         if self.data.tests:
             return images_fingerprint(self.data.tests["test"])
-        return fingerprint(np.flatnonzero(self.split.test)) if self.split.test.any() else None
+        return _digest_masks(self.split.test) if self.split.test.any() else None
 
     def divide(self, request: RunRequest, blueprint: Blueprint) -> Self:
         data, settings = self.data, request.source.settings
@@ -82,22 +84,14 @@ class ImageTask(Task[ImageRecipe, ImageClassifier]):
             augment=request.override(ImageAugmentSettings, "augment", distortions),
         )
 
-    def fit_features(self, recipe: ImageRecipe) -> nn.Module:
-        return nn.Identity()
-
     def build_classifier(
         self, preprocessor: nn.Module, blueprint: Blueprint, config: dict[str, Any]
     ) -> ImageClassifier:
-        data = self.data
-        network = blueprint.build(data.input_shape, len(data.class_ids), training=True)
-        origin = TrainingImages(
-            trained_on=images_fingerprint(data.train),
-            held_out=fingerprint(np.flatnonzero(self.split.test)),
-            signatures=sign_images(data.train)[~self.split.test],
-        )
-        return ImageClassifier(
-            preprocessor, network, data.class_ids, data.class_names, config, origin
-        )
+        data, ids, test = self.data, self.data.class_ids, self.split.test
+        network = blueprint.build(data.input_shape, len(ids), training=True)
+        signatures = sign_images(data.train)[~test]
+        origin = TrainingImages(images_fingerprint(data.train), _digest_masks(test), signatures)
+        return ImageClassifier(preprocessor, network, ids, data.class_names, config, origin)
 
     def cut_samples(self, job: Job[ImageClassifier], recipe: ImageRecipe, side: Mask) -> Samples:
         return ImageSamples(self.data.train.subset(side), recipe.augment, job.world.device)
@@ -114,13 +108,10 @@ class ImageTask(Task[ImageRecipe, ImageClassifier]):
         for name, images in tests.items():
             if not len(images):
                 continue
-            scores = score_images(
-                job, images, "Testing" if name == "test" else f"Testing on {name}"
-            )
-            best = top_classes(torch.from_numpy(scores), images.labels.shape).numpy()
-            findings.metrics[name] = score(
-                ids[images.labels], ids[best], job.classifier.class_names
-            )
+            stage = "Testing" if name == "test" else f"Testing on {name}"
+            scores, truth = score_images(job, images, stage), ids[images.labels]
+            best = top_classes(torch.from_numpy(scores), truth.shape).numpy()
+            findings.metrics[name] = score(truth, ids[best], job.classifier.class_names)
             if name == "test":
                 findings.exhibits = {"images": images, "scores": scores}
         return findings
@@ -149,32 +140,31 @@ class ImageTask(Task[ImageRecipe, ImageClassifier]):
         return cls(data)
 
     @classmethod
-    def reopen_for_test(cls, classifier: ImageClassifier, request: EvaluateRequest) -> Self:
-        task = cls.reopen(classifier, request.flags, with_labels=True)
+    def reopen_for_test(cls, run: StrPath, job: Job[ImageClassifier], flags: Flags) -> Self:
+        classifier = job.classifier
+        task = cls.reopen(classifier, flags, with_labels=True)
         if task.was_learned_by(classifier):
-            return task.restore_split(request.run, classifier)
+            return task.restore_split(run, classifier)
         data = task.data.for_classes(classifier.class_ids, classifier.class_names)
         tests, known = data.tests or {"test": data.train}, classifier.origin.signatures
-        if request.assume_unseen or classifier.origin.trained_on is None:
+        if job.assume_unseen or classifier.origin.trained_on is None:
             return cls(replace(data, tests=tests))
         if not len(known):
-            with recovering_signatures(request.run, classifier):
-                own = cls.reopen(classifier, {}).restore_split(request.run, classifier)
+            own = cls.reopen_to_sign(run, classifier).restore_split(run, classifier)
             known = sign_images(own.data.train)[~own.split.test]
         fresh = {name: s.subset(~np.isin(sign_images(s), known)) for name, s in tests.items()}
         repeated = sum(len(tests[name]) - len(fresh[name]) for name in tests)
         return cls(replace(data, tests=fresh), repeated=repeated)
 
     def restore_split(self, run: StrPath, classifier: ImageClassifier) -> Self:
-        saved, path = classifier.config["data"], model_file(run).parent / SPLIT
-        task = self._draw_split(
-            saved["split"], classifier.config["train"]["seed"], saved["validation"]
-        )
+        saved, seed = classifier.config["data"], classifier.config["train"]["seed"]
+        task = self._draw_split(saved["split"], seed, saved["validation"])
+        path = model_file(run).parent / SPLIT
         test, held_out = task.split.test, classifier.origin.held_out
         # Another NumPy may draw another split from the seed, and the folder's may be another run's.
-        if fingerprint(np.flatnonzero(test)) != held_out and path.is_file():
+        if _digest_masks(test) != held_out and path.is_file():
             test = read_array(path, "test")
-        if fingerprint(np.flatnonzero(test)) != held_out and not self.data.tests:
+        if _digest_masks(test) != held_out and not self.data.tests:
             raise InputError(
                 f"{run}: its test images cannot be told. Use its own run folder, whole."
             )
@@ -187,16 +177,14 @@ class ImageTask(Task[ImageRecipe, ImageClassifier]):
         return _as_tested(images.subset(chosen), job.world.device)
 
     @staticmethod
-    def list_outputs(request: PredictRequest) -> list[Output]:
-        if request.out.suffix.lower() != ".csv":
-            raise InputError(
-                f"{request.out}: predictions for images are a table. Name a .csv file."
-            )
-        _refuse_scene_options({"--confidence": request.confidence})
-        return [Output(request.out, is_prediction_table)]
+    def list_outputs(out: Path, confidence: Path | None) -> list[Output]:
+        if out.suffix.lower() != ".csv":
+            raise InputError(f"{out}: predictions for images are a table. Name a .csv file.")
+        _refuse_scene_options({"--confidence": confidence})
+        return [Output(out, begins_with(rb"image,class,name,score_"))]
 
     def predict(
-        self, job: Job[ImageClassifier], request: PredictRequest, claim: Claim
+        self, job: Job[ImageClassifier], out: Path, confidence: Path | None, claim: Claim
     ) -> dict[str, Any]:
         _refuse_scene_options({"--refiner": job.refiner})
         images = self.data.tests.get("test", self.data.train)
@@ -205,13 +193,11 @@ class ImageTask(Task[ImageRecipe, ImageClassifier]):
                 f"{self.data.source} has a test set, so its {len(images):,} images are predicted."
             )
         scores = score_images(job, images, "Predicting")
-        return write_table(job.classifier, images, scores, request.out) if job.world.is_main else {}
+        return _write_table(job.classifier, images, scores, out) if job.world.is_main else {}
 
     def _draw_split(self, name: str, seed: int, validation: str | None) -> Self:
-        labels = self.data.train.labels
-        sides = split_indices(name, labels, seed=seed, validation=validation)
-        train, held, test = (np.isin(np.arange(len(labels)), side) for side in sides)
-        return replace(self, split=Split(train, held, test), split_name=name)
+        split = split_images(name, self.data.train.labels, seed=seed, validation=validation)
+        return replace(self, split=split, split_name=name)
 
 
 def score_images(job: Job[ImageClassifier], images: ImageSet, stage: str) -> NDArray[np.float32]:
@@ -219,6 +205,26 @@ def score_images(job: Job[ImageClassifier], images: ImageSet, stage: str) -> NDA
     samples = _as_tested(images, job.world.device)
     scores = score_samples(job.classifier.network, samples, job.world, job.progress, stage)
     return scores.cpu().numpy()
+
+
+def _write_table(
+    classifier: ImageClassifier, images: ImageSet, scores: NDArray[np.float32], out: Path
+) -> dict[str, Any]:
+    """Write each image's class and scores. Return how many images each class has."""
+    ids, names, text = classifier.class_ids, classifier.class_names, io.StringIO()
+    best = [ids[index] for index in scores.argmax(axis=1)]
+    writer = csv.writer(text)
+    writer.writerow(["image", "class", "name", *(f"score_{key}" for key in ids)])
+    for name, key, row in zip(images.names or range(len(images)), best, scores, strict=True):
+        image, label = as_spreadsheet_text(str(name)), as_spreadsheet_text(names.get(key, ""))
+        writer.writerow([image, key, label, *(f"{value:.6f}" for value in row)])
+    write_text(out, text.getvalue())
+    counts = Counter(best)
+    return {"classes": [{"id": key, "name": names.get(key), "images": counts[key]} for key in ids]}
+
+
+def _digest_masks(*masks: Mask) -> str:
+    return fingerprint(map(np.flatnonzero, masks))
 
 
 def _as_tested(images: ImageSet, device: torch.device) -> Samples:

@@ -1,21 +1,19 @@
 """What training, evaluating, predicting and explaining need of data, a scene or images alike."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 import numpy as np
 from torch import nn
 
-from capsule_zoo._base.errors import notice
+from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo._base.files import Claim, Output, StrPath
 from capsule_zoo.images import ImageData
 from capsule_zoo.models.assembly import Blueprint
 from capsule_zoo.runs.classifier import ClassifierT, Job
-from capsule_zoo.runs.predictions import PredictRequest
 from capsule_zoo.runs.reopening import Flags
 from capsule_zoo.runs.request import RunRequest
 from capsule_zoo.scenes.scene import Scene
@@ -50,22 +48,12 @@ class Findings:
     left_out: dict[str, int] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class EvaluateRequest:
-    """The arguments of ``evaluate`` that say what a saved run is tested on."""
-
-    run: StrPath
-    flags: Flags
-    allow_unfamiliar: bool
-    assume_unseen: bool
-
-
 RecipeT = TypeVar("RecipeT", bound=Recipe)
 _NO_SAMPLES = np.zeros(0, bool)
 
 
 @dataclass(frozen=True, eq=False)
-class Task(ABC, Generic[RecipeT, ClassifierT]):
+class Task(Protocol[RecipeT, ClassifierT]):
     """Data to classify.
 
     Attributes:
@@ -85,22 +73,18 @@ class Task(ABC, Generic[RecipeT, ClassifierT]):
         return {side: int(mask.sum()) for side, mask in vars(self.split).items()}
 
     @property
-    @abstractmethod
     def fingerprint(self) -> str:
         """Identifies the data and its training side, so that a run resumes on no other."""
 
     @property
-    @abstractmethod
     def test_fingerprint(self) -> str | None:
         """Identifies the test side; None if it is empty."""
 
     # The steps of a new run, in order.
 
-    @abstractmethod
     def divide(self, request: RunRequest, blueprint: Blueprint) -> Self:
         """Split the labelled samples."""
 
-    @abstractmethod
     def choose_recipe(self, request: RunRequest, blueprint: Blueprint) -> RecipeT:
         """Choose the settings that were left open. Test labels have no say in it."""
 
@@ -108,60 +92,62 @@ class Task(ABC, Generic[RecipeT, ClassifierT]):
         """Set those of the model's options that follow from the recipe."""
         return blueprint
 
-    @abstractmethod
     def fit_features(self, recipe: RecipeT) -> nn.Module:
         """Return the preprocessor, which turns a sample into what the network reads."""
+        return nn.Identity()
 
-    @abstractmethod
     def build_classifier(
         self, preprocessor: Any, blueprint: Blueprint, config: dict[str, Any]
     ) -> ClassifierT:
         """Put an untrained network behind what ``fit_features`` returned."""
 
-    @abstractmethod
     def cut_samples(self, job: Job[ClassifierT], recipe: RecipeT, side: Mask) -> Samples:
         """Return one side of the split, as the training loop takes it."""
 
-    @abstractmethod
     def write_split(self, folder: Path) -> None:
         """Record which samples are on which side."""
 
-    @abstractmethod
     def score(self, job: Job[ClassifierT]) -> Findings:
         """Test on the test side. Every process calls this, and the main one gets the findings."""
 
     # What is done with a saved run. ``flags`` name the data, or else it is the run's own.
 
     @classmethod
-    @abstractmethod
     def reopen(cls, classifier: ClassifierT, flags: Flags, *, with_labels: bool = False) -> Self:
         """Open data that this classifier can take."""
 
     @classmethod
-    @abstractmethod
-    def reopen_for_test(cls, classifier: ClassifierT, request: EvaluateRequest) -> Self:
+    def reopen_for_test(cls, run: StrPath, job: Job[ClassifierT], flags: Flags) -> Self:
         """Open labelled data, with all that the run never trained on as the test side."""
+
+    @classmethod
+    def reopen_to_sign(cls, run: StrPath, classifier: ClassifierT) -> Self:
+        """Open the own data of a format 1 run, which stored no signatures of its samples."""
+        try:
+            return cls.reopen(classifier, {})
+        except InputError as error:
+            raise InputError(
+                f"{run}: its training samples cannot be told from others, as this older run needs "
+                f"its own data for that, and {classifier.config['data']['source']} is gone or has "
+                "changed. Put that back, or add --assume-unseen if none of these was trained on."
+            ) from error
 
     def was_learned_by(self, classifier: ClassifierT) -> bool:
         """Whether this is the very cube or set of images that it was trained on."""
         return is_fingerprint_of(classifier.origin.trained_on, self.data)
 
-    @abstractmethod
     def restore_split(self, run: StrPath, classifier: ClassifierT) -> Self:
         """Give the run's own data the split and the labels that the run used."""
 
-    @abstractmethod
     def sample_test_side(self, job: Job[ClassifierT], most: int) -> Samples:
         """Return at most so many test samples, drawn at random. Their labels mean nothing."""
 
     @staticmethod
-    @abstractmethod
-    def list_outputs(request: PredictRequest) -> list[Output]:
+    def list_outputs(out: Path, confidence: Path | None) -> list[Output]:
         """Return the files that ``predict`` would write, or refuse what it cannot."""
 
-    @abstractmethod
     def predict(
-        self, job: Job[ClassifierT], request: PredictRequest, claim: Claim
+        self, job: Job[ClassifierT], out: Path, confidence: Path | None, claim: Claim
     ) -> dict[str, Any]:
         """Write every sample's class, and return how many of each there are."""
 

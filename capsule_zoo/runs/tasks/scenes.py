@@ -1,6 +1,7 @@
 """A scene as a task."""
 
-from contextlib import suppress
+from collections import Counter
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,30 +14,30 @@ from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo._base.files import Claim, Output, StrPath, atomic_path
 from capsule_zoo.evaluation.audit import audit
 from capsule_zoo.evaluation.metrics import score
-from capsule_zoo.maps.writers import list_map_outputs
+from capsule_zoo.maps.writers import list_map_outputs, map_writer
 from capsule_zoo.models.assembly import Blueprint
 from capsule_zoo.registry.config import saved_sections
 from capsule_zoo.registry.options import settings_from
 from capsule_zoo.runs.classifier import Job, SceneClassifier
 from capsule_zoo.runs.folder import LABELS, MAP, SPLIT
 from capsule_zoo.runs.mapping import as_trained, map_scene, network_tiles, refine_tiles
-from capsule_zoo.runs.predictions import PredictRequest, write_maps
 from capsule_zoo.runs.reopening import (
     Flags,
     match_class_ids,
     read_array,
-    recovering_signatures,
     reopen_data,
 )
 from capsule_zoo.runs.request import RunRequest
 from capsule_zoo.runs.saved import model_file
-from capsule_zoo.runs.tasks.interface import EvaluateRequest, Findings, Recipe, Task, optional_step
+from capsule_zoo.runs.tasks.interface import Findings, Recipe, Task, optional_step
 from capsule_zoo.scenes.features.augment import AugmentSettings
 from capsule_zoo.scenes.features.patches import ScenePatches
 from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
 from capsule_zoo.scenes.features.teacher import choose_unlabelled, teach_patches
+from capsule_zoo.scenes.georeference import pixel_area
+from capsule_zoo.scenes.io.reader import ReadOptions
 from capsule_zoo.scenes.scene import Scene
-from capsule_zoo.scenes.splits.masks import Split, load_split, save_split
+from capsule_zoo.scenes.splits.masks import Split, read_masks, save_split
 from capsule_zoo.scenes.splits.split import make_split
 from capsule_zoo.scenes.splits.stratified import Mask
 from capsule_zoo.scenes.transfer.recognition import find_training_pixels, sign_pixels
@@ -82,12 +83,12 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
     @property
     def fingerprint(self) -> str:
         validation = np.flatnonzero(self.split.validation)
-        return self._cube_fingerprint + fingerprint(self._list_known_pixels(), validation)
+        return self._cube_fingerprint + fingerprint([self._list_known_pixels(), validation])
 
     @property
     def test_fingerprint(self) -> str | None:
         test = self.split.test
-        return fingerprint(np.flatnonzero(test), self.labels[test]) if test.any() else None
+        return fingerprint([np.flatnonzero(test), self.labels[test]]) if test.any() else None
 
     def divide(self, request: RunRequest, blueprint: Blueprint) -> Self:
         usual = blueprint.model.cls.preprocessing
@@ -128,33 +129,32 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
         self, preprocessor: Preprocessor, blueprint: Blueprint, config: dict[str, Any]
     ) -> SceneClassifier:
         scene, train, pixels = self.data, self.split.train, self._list_known_pixels()
-        settings, seed = preprocessor.settings, config["train"]["seed"]
+        settings, seed, ids = preprocessor.settings, config["train"]["seed"], self.class_ids
         shape = (preprocessor.features, settings.window, settings.window)
-        network = blueprint.build(shape, len(self.class_ids), training=True)
+        network = blueprint.build(shape, len(ids), training=True)
         origin = TrainingScene(
             sensor=Sensor.from_scene(scene),
             trained_on=self._cube_fingerprint,
             training_pixels=pixels,
-            band_covariance=measure_covariance(
-                scene, train, inductive=settings.inductive, seed=seed
-            ),
+            band_covariance=measure_covariance(scene, train, settings.inductive, seed),
             landmarks=choose_landmarks(scene, train),
             signatures=sign_pixels(scene, preprocessor.used.numpy(), pixels),
         )
-        return SceneClassifier(
-            preprocessor, network, self.class_ids, scene.class_names, config, origin
-        )
+        return SceneClassifier(preprocessor, network, ids, scene.class_names, config, origin)
 
     def cut_samples(self, job: Job[SceneClassifier], recipe: SceneRecipe, side: Mask) -> Samples:
-        labels, seed = np.where(side, self.labels, 0), recipe.train.seed
+        classifier, seed = job.classifier, recipe.train.seed
         is_taught = recipe.augment.unlabelled and not recipe.preprocess.inductive
-        if not is_taught or side is not self.split.train:
-            return self._cut_patches(job, labels, recipe.augment).to(job.world.device)
-        unlabelled = choose_unlabelled(self.data, side, seed)
-        patches = self._cut_patches(job, labels, recipe.augment, unlabelled)
+        unlabelled = np.zeros_like(side)
+        if is_taught and side is self.split.train:
+            unlabelled = choose_unlabelled(self.data, side, seed)
+        scene = replace(self.data, labels=np.where(side, self.labels, 0))  # Hide all other labels.
+        patches = ScenePatches(
+            scene, classifier.preprocessor, side, classifier.class_ids, recipe.augment, unlabelled
+        )
         if unlabelled.any():
-            lesson = teach_patches(patches, job.classifier.preprocessor, seed)
-            job.classifier.config["chosen"] = asdict(lesson)
+            lesson = teach_patches(patches, classifier.preprocessor, seed)
+            classifier.config["chosen"] = asdict(lesson)
             notice(lesson.describe())
         return patches.to(job.world.device)
 
@@ -196,10 +196,8 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
             save_map_figure(path, mapped.ids, scene.class_names, title=title)
 
         has_data = mapped.ids[self.split.test if self.asked is None else self.asked] > 0
-        left_out = {
-            "trained_on": int(has_data.sum()) - len(truth),
-            "no_data": int((~has_data).sum()),
-        }
+        scorable = int(has_data.sum())
+        left_out = {"trained_on": scorable - len(truth), "no_data": has_data.size - scorable}
         return Findings(metrics, exhibits, {MAP: draw_map}, left_out)
 
     @classmethod
@@ -215,24 +213,29 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
         return cls(data)
 
     @classmethod
-    def reopen_for_test(cls, classifier: SceneClassifier, request: EvaluateRequest) -> Self:
-        task, flags = cls.reopen(classifier, request.flags), request.flags
+    def reopen_for_test(cls, run: StrPath, job: Job[SceneClassifier], flags: Flags) -> Self:
+        classifier, origin = job.classifier, job.classifier.origin
+        task = cls.reopen(classifier, flags)
         is_own = task.was_learned_by(classifier)
         if is_own and flags.get("labels") is None and flags.get("labels_key") is None:
-            task = task.restore_split(request.run, classifier)
+            task = task.restore_split(run, classifier)
             if flags.get("data") is None or not task._is_relabelled(classifier, flags):
                 return cls(as_trained(classifier, task.data), task.split.test, split=task.split)
         scene = match_class_ids(cls.reopen(classifier, flags, with_labels=True).data, classifier)
-        scene = as_trained(classifier, scene, familiar_only=not request.allow_unfamiliar)
+        scene = as_trained(classifier, scene, familiar_only=not job.allow_unfamiliar)
         labels = np.array(scene.labels, np.int64)
         labelled, train = labels > 0, np.zeros(labels.shape, bool)
         test = labelled.copy()
         if is_own:
-            rows, cols, classes = classifier.origin.training_pixels.T
+            rows, cols, classes = origin.training_pixels.T
             train[rows, cols], test[rows, cols] = True, False
             labels[rows, cols] = np.array(classifier.class_ids)[classes]
-        elif not request.assume_unseen:
-            origin, used = cls._sign_origin(request.run, classifier), classifier.used_bands
+        elif not job.assume_unseen:
+            used = classifier.used_bands
+            if not len(origin.signatures):
+                own = cls.reopen_to_sign(run, classifier).data
+                signatures = sign_pixels(own, used, origin.training_pixels)
+                origin = replace(origin, sensor=Sensor.from_scene(own), signatures=signatures)
             test &= ~find_training_pixels(scene, used, labelled, origin)
         if unknown := sorted(set(labels[test].tolist()) - set(classifier.class_ids)):
             notice(f"The model never learned class ids {unknown}, so their pixels count as errors.")
@@ -243,7 +246,8 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
         folder, config = model_file(run).parent, classifier.config
         if (folder / SPLIT).is_file() and (folder / LABELS).is_file():
             scene = replace(self.data, labels=read_array(folder / LABELS, "labels"))
-            task = replace(self, data=scene, split=load_split(folder / SPLIT))
+            split, _ = read_masks(str(folder / SPLIT), scene, ReadOptions())
+            task = replace(self, data=scene, split=split)
         else:
             saved = {key: config[key] for key in ("format_version", "data", "preprocess")}
             settings = settings_from(DataSettings, "data", saved_sections(saved, run)["data"])
@@ -260,26 +264,44 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
     def sample_test_side(self, job: Job[SceneClassifier], most: int) -> Samples:
         chosen = self.split.test.copy()
         chosen[self.split.test] = np.random.default_rng(0).permutation(self.sizes["test"]) < most
-        labels = chosen * job.classifier.class_ids[0]
-        return self._cut_patches(job, labels, AugmentSettings()).to(job.world.device)
+        scene = replace(self.data, labels=chosen)
+        patches = ScenePatches(scene, job.classifier.preprocessor, chosen, [1], AugmentSettings())
+        return patches.to(job.world.device)
 
     @staticmethod
-    def list_outputs(request: PredictRequest) -> list[Output]:
-        scores = list_map_outputs(request.confidence, scores=True) if request.confidence else []
-        return list_map_outputs(request.out) + scores
+    def list_outputs(out: Path, confidence: Path | None) -> list[Output]:
+        scores = list_map_outputs(confidence, scores=True) if confidence else []
+        return list_map_outputs(out) + scores
 
     def predict(
-        self, job: Job[SceneClassifier], request: PredictRequest, claim: Claim
+        self, job: Job[SceneClassifier], out: Path, confidence: Path | None, claim: Claim
     ) -> dict[str, Any]:
         claim.add_inputs(getattr(self.data.cube, "paths", ()))
-        scene = as_trained(job.classifier, self.data, familiar_only=not request.allow_unfamiliar)
-        tiles = network_tiles(job, scene, patchwise=request.patchwise)
+        scene = as_trained(job.classifier, self.data, familiar_only=not job.allow_unfamiliar)
+        tiles = refine_tiles(job, scene, network_tiles(job, scene))
         if not job.world.is_main:
             list(tiles)
             return {}
-        return write_maps(
-            job.classifier, self.data, refine_tiles(job, scene, tiles), request, claim
-        )
+        ids, names, counts = job.classifier.class_ids, job.classifier.class_names, Counter[int]()
+        with ExitStack() as stack:
+            classes, scores = stack.enter_context(map_writer(out, self.data, ids, names)), None
+            if confidence is not None:
+                writer = map_writer(confidence, self.data, ids, names, scores=True)
+                scores = stack.enter_context(writer)
+            for tile in tiles:
+                best = tile.best_ids(ids)
+                classes.write(tile.rows, tile.cols, best)
+                counts.update(best.ravel().tolist())
+                if scores is not None:
+                    values = np.where(tile.valid[..., None], tile.scores, np.float32("nan"))
+                    scores.write(tile.rows, tile.cols, values)
+            claim.check()
+        area = pixel_area(self.data)
+        rows = []
+        for key in ids:
+            size = {"pixels": counts[key], "area_m2": None if area is None else counts[key] * area}
+            rows.append({"id": key, "name": names.get(key), **size})
+        return {"shape": list(scene.shape[:2]), "no_data": counts[0], "classes": rows}
 
     @cached_property
     def _cube_fingerprint(self) -> str:
@@ -304,18 +326,6 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
         )
         return replace(self, data=scene, split=split, split_name=name)
 
-    def _cut_patches(
-        self,
-        job: Job[SceneClassifier],
-        labels: NDArray[Any],
-        augment: AugmentSettings,
-        unlabelled: Mask | None = None,
-    ) -> ScenePatches:
-        """Cut around the pixels that these labels mark. No other label is within reach."""
-        scene, preprocessor = replace(self.data, labels=labels), job.classifier.preprocessor
-        ids = job.classifier.class_ids
-        return ScenePatches(scene, preprocessor, labels > 0, ids, augment, unlabelled)
-
     def _is_relabelled(self, classifier: SceneClassifier, flags: Flags) -> bool:
         """Whether this copy of the run's cube comes with other labels than the run's."""
         with suppress(InputError):
@@ -324,13 +334,3 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
                 return not np.array_equal(found.labels, self.labels)
         notice("This is the cube that was trained on, so the run's test pixels are scored.")
         return False
-
-    @classmethod
-    def _sign_origin(cls, run: StrPath, classifier: SceneClassifier) -> TrainingScene:
-        origin = classifier.origin
-        if len(origin.signatures):
-            return origin
-        with recovering_signatures(run, classifier):
-            own = cls.reopen(classifier, {}).data
-        signatures = sign_pixels(own, classifier.used_bands, origin.training_pixels)
-        return replace(origin, sensor=Sensor.from_scene(own), signatures=signatures)

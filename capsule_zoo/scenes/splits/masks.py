@@ -33,26 +33,14 @@ def save_split(path: StrPath, split: Split) -> None:
         np.savez_compressed(file, train=split.train, validation=split.validation, test=split.test)
 
 
-def load_split(path: StrPath) -> Split:
-    """Read an ``.npz`` of masks called ``train``, ``test`` and, optionally, ``validation``."""
-    path = _existing(path)
-    split = _stored_masks(path)
-    if split is None:
-        raise InputError(
-            f"{path}: it is not a split. That is an .npz file with boolean arrays 'train' and "
-            "'test', as numpy.savez(path, train=..., test=...) writes."
-        )
-    return _checked(split, path)
-
-
 def read_masks(files: str, scene: Scene, options: ReadOptions) -> tuple[Split, Scene]:
     """Read what follows ``mask:``. Label maps become the labels of the scene that is returned."""
     first, comma, second = files.partition(",")
     if comma and not user_path(files).is_file():
-        train = _label_map(_existing(first), scene, options)
+        train = open_labels(_existing(first)).read(scene, options)
         # Both files must number classes that come as names alike.
         known = replace(scene, class_names=train.names or scene.class_names)
-        return _from_maps(files, train, _label_map(_existing(second), known, options), scene)
+        return _from_maps(files, train, open_labels(_existing(second)).read(known, options), scene)
     path = _existing(files)
     split = _stored_masks(path)
     if split is None:
@@ -96,10 +84,6 @@ def _stored_masks(path: Path) -> Split | None:
             )
     empty = np.zeros(arrays["train"].shape, bool)
     return Split(*(arrays.get(side, empty).astype(bool) for side in SIDES))
-
-
-def _label_map(path: Path, scene: Scene, options: ReadOptions) -> LabelMap:
-    return open_labels(path).read(scene, options)
 
 
 def _from_maps(source: str, train: LabelMap, test: LabelMap, scene: Scene) -> tuple[Split, Scene]:

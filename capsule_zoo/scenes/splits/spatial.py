@@ -185,12 +185,11 @@ def training_fields(
     wanted, remaining = share * sizes.sum(), sizes.sum()
     # Large classes go last and make up for what the small ones, with their few fields, missed.
     for index in np.argsort(sizes, kind="stable"):
-        fields, _ = ndimage.label(ranks[windows[index]] == index + 1, np.ones((3, 3)))
-        numbers, areas = np.unique(
-            fields[usable[windows[index]] & (fields > 0)], return_counts=True
-        )
+        window = windows[index]
+        fields, _ = ndimage.label(ranks[window] == index + 1, np.ones((3, 3)))
+        numbers, areas = np.unique(fields[usable[window] & (fields > 0)], return_counts=True)
         chosen = _pick_fields(areas, wanted * sizes[index] / remaining, rng)
-        train[windows[index]] |= np.isin(fields, numbers[chosen])
+        train[window] |= np.isin(fields, numbers[chosen])
         wanted, remaining = wanted - areas[chosen].sum(), remaining - sizes[index]
     return train & usable
 

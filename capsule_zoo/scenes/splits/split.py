@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +12,10 @@ from scipy import ndimage
 from capsule_zoo._base.errors import InputError, choices, notice
 from capsule_zoo.scenes.io.reader import ReadOptions
 from capsule_zoo.scenes.scene import Scene
-from capsule_zoo.scenes.splits.masks import Split, load_split, read_masks, save_split
+from capsule_zoo.scenes.splits.masks import Split, read_masks
 from capsule_zoo.scenes.splits.spatial import near, training_blocks, training_fields
 from capsule_zoo.scenes.splits.stratified import Mask, draw, draw_share
 from capsule_zoo.scenes.windows import bounding_block
-
-__all__ = ["Split", "load_split", "make_split", "parse_split", "save_split", "split_indices"]
 
 EXAMPLES = {
     "random": "random:10%",
@@ -27,8 +26,6 @@ EXAMPLES = {
     "mask": "mask:FILE.npz",
 }
 SPATIAL = ("blocks", "fields")
-
-Indices = NDArray[np.intp]
 
 
 class SplitSpec(NamedTuple):
@@ -97,62 +94,156 @@ def make_split(
             model sees, so that no test pixel lies in a training patch.
         options: How label files of a ``mask:`` are read.
     """
-    parsed, held_share = parse_split(spec), _validation_share(validation)
+    parsed, share = parse_split(spec), _validation_share(validation)
     if buffer is not None and (buffer < 0 or parsed.kind != "blocks"):
         raise InputError(
             f"--buffer {buffer}: it is a number of pixels, 0 or more, and applies to blocks "
             "alone. Leave it out, or use it with --split blocks:50%."
         )
-    rng = _generator(seed)
     given = None
     if parsed.kind == "mask":
         given, scene = read_masks(parsed.files, scene, options or ReadOptions())
-    labels = _usable_labels(scene)
+    usable, labels, rng = _find_usable(scene), np.asarray(scene.labels), np.random.default_rng(seed)
+    divider = _Divider(spec, labels, usable, scene.class_names, "pixel", rng)
     if given is not None:
-        split = _labelled_part(given, labels, parsed.files)
+        split = _keep_usable(given, usable, parsed.files)
+    elif parsed.kind == "blocks":
+        split = divider.draw_blocks(parsed.amount, window // 2 if buffer is None else buffer)
+    elif parsed.kind == "fields":
+        split = divider.draw_fields(parsed.amount)
     else:
-        split = _drawn(spec, scene, labels, window // 2 if buffer is None else buffer, rng)
-    if held_share and split.validation.any():
+        split = divider.draw_by_class(parsed)
+    if share and split.validation.any():
         notice(f"{parsed.files}: its own validation pixels are used in place of --validation.")
-    elif held_share:
+    elif share:
         spatial = parsed.kind in SPATIAL or (given is not None and _is_clumped(split.train))
-        held = _held_out(np.where(split.train, labels, 0), held_share, spatial, rng)
-        split = Split(split.train & ~held, held, split.test)
+        split = divider.hold_out(split, share, spatial=spatial)
     if parsed.kind != "all":
-        sides = labels[labels > 0], labels[split.train], labels[split.test]
-        _name_one_sided(spec, *sides, scene.class_names, "pixel")
+        divider.name_one_sided(split)
     return split, scene
 
 
-def split_indices(
-    spec: str, labels: NDArray[Any], *, seed: int, validation: str | None = None
-) -> tuple[Indices, Indices, Indices]:
-    """Return the training, validation and test indices of images with these labels."""
-    parsed, held_share, rng = parse_split(spec), _validation_share(validation), _generator(seed)
+def split_images(spec: str, labels: NDArray[Any], *, seed: int, validation: str | None) -> Split:
+    """Split images with these labels. One with several objects goes by its first."""
+    parsed, share = parse_split(spec), _validation_share(validation)
     if parsed.kind in (*SPATIAL, "mask"):
         raise InputError(
             f"--split {spec}: that divides the pixels of a scene, and these are images. Use "
             "random:80%, per-class:N or all."
         )
-    labels = np.asarray(labels)
-    classes = labels if labels.ndim == 1 else labels[:, 0]
-    side = _stratified(parsed, classes, {}, rng)
-    held = np.zeros_like(side)
-    if held_share:
-        held[side] = draw_share(classes[side], held_share, rng, least=0)
-        _require_validation(held)
+    classes, usable = labels if labels.ndim == 1 else labels[:, 0], np.ones(len(labels), bool)
+    divider = _Divider(spec, classes, usable, {}, "image", np.random.default_rng(seed))
+    split = divider.draw_by_class(parsed)
     if parsed.kind != "all":
-        _require_test(spec, ~side, "each class has only one image")
-        _name_one_sided(spec, classes, classes[side], classes[~side], {}, "image")
-    return np.flatnonzero(side & ~held), np.flatnonzero(held), np.flatnonzero(~side)
+        divider.name_one_sided(split)
+    return divider.hold_out(split, share, spatial=False) if share else split
 
 
-def _generator(seed: int) -> np.random.Generator:
-    return np.random.default_rng(seed % 2**64)
+@dataclass(frozen=True)
+class _Divider:
+    """Divides the ``usable`` pixels or images, and says what is amiss with the result."""
+
+    spec: str
+    labels: NDArray[Any]
+    usable: Mask
+    names: Mapping[int, str]
+    unit: str
+    rng: np.random.Generator
+
+    def draw_by_class(self, parsed: SplitSpec) -> Split:
+        labels, train = self.labels[self.usable], self.usable.copy()
+        if parsed.kind == "all":
+            return Split(train, np.zeros_like(train), np.zeros_like(train))
+        if parsed.kind == "random":
+            train[self.usable] = draw_share(labels, parsed.amount, self.rng)
+        else:
+            ids, sizes = np.unique(labels, return_counts=True)
+            if (small := sizes <= parsed.amount).any():
+                self._tell(
+                    "that would leave nothing to test, so half is taken for training, of "
+                    f"{_list_classes(ids[small], self.names)}."
+                )
+            counts = np.where(small, np.maximum(1, sizes // 2), int(parsed.amount))
+            train[self.usable] = draw(labels, counts, self.rng)
+        return self._test_on(~train, train, f"each class has only one {self.unit}", "more labels")
+
+    def draw_blocks(self, share: float, buffer: int) -> Split:
+        train = training_blocks(self.labels * self.usable, share, buffer, self.rng)
+        cause = f"the labels lie too close together for a buffer of {buffer} pixels"
+        advice = f"--buffer {buffer // 3} or --split fields:50%"
+        split = self._test_on(~near(train, buffer), train, cause, advice)
+        ids, sizes = np.unique(self.labels[self.usable], return_counts=True)
+        kept = np.unique(self.labels[train], return_counts=True)[1]
+        if (starved := kept < share * sizes / 10).any():
+            self._tell(
+                "under a tenth of that share is left for training of "
+                f"{_list_classes(ids[starved], self.names)}, which will lower the accuracy."
+            )
+        self._tell_sizes(split, share, buffer)
+        return split
+
+    def draw_fields(self, share: float) -> Split:
+        train = training_fields(self.labels, self.usable, share, self.rng)
+        split = self._test_on(~train, train, "each class is a single field", "--split blocks:50%")
+        # Points that do not touch would count as different fields, though one field holds several.
+        regions = ndimage.label(self.labels > 0, np.ones((3, 3)))[0][self.labels > 0]
+        if 2 * (np.bincount(regions) == 1).sum() > len(regions):
+            raise InputError(
+                f"--split {self.spec}: the labels are scattered points, which do not show which of "
+                "them share a field. Use --split blocks:50%, or random:50% if each has its own."
+            )
+        self._tell_sizes(split, share)
+        return split
+
+    def hold_out(self, split: Split, share: float, *, spatial: bool) -> Split:
+        """Take the validation side from the training one. Every class still trains."""
+        held = split.train.copy()
+        if spatial:
+            held &= ~training_blocks(self.labels * split.train, 1 - share, 0, self.rng)
+        else:
+            held[split.train] = draw_share(self.labels[split.train], share, self.rng, least=0)
+        if not held.any():
+            raise InputError(
+                "--validation: nothing can be set aside, as each class needs its one training "
+                "example. Leave the option out, or train on more."
+            )
+        return Split(split.train & ~held, held, split.test)
+
+    def name_one_sided(self, split: Split) -> None:
+        ids, unit = self.labels[self.usable], self.unit
+        if len(untrained := np.setdiff1d(ids, self.labels[split.train])):
+            classes = _list_classes(untrained, self.names)
+            self._tell(f"no training {unit} for {classes}, which the model thus never predicts.")
+        if not split.test.any():
+            self._tell("the test side is empty, so no accuracy is reported.")
+        elif len(untested := np.setdiff1d(ids, self.labels[split.test])):
+            classes = _list_classes(untested, self.names)
+            self._tell(f"no test {unit} for {classes}, which the accuracy therefore leaves out.")
+
+    def _test_on(self, rest: Mask, train: Mask, cause: str, advice: str) -> Split:
+        if not (rest & self.usable).any():
+            raise InputError(
+                f"--split {self.spec}: nothing is left to test on, because {cause}. Use {advice}, "
+                "or --split all to train without measuring accuracy."
+            )
+        return Split(train, np.zeros_like(train), rest & self.usable)
+
+    def _tell_sizes(self, split: Split, asked: float, buffer: int = 0) -> None:
+        train, test, total = split.train.sum(), split.test.sum(), self.usable.sum()
+        unused = total - train - test
+        rest = f"; {unused:,} lie in the buffer of {buffer} pixels between them" if unused else ""
+        if unused or abs(train / total - asked) > 0.05:
+            self._tell(
+                f"{train:,} labelled pixels ({train / total:.0%}) are on the training side and "
+                f"{test:,} on the test side{rest}."
+            )
+
+    def _tell(self, message: str) -> None:
+        notice(f"--split {self.spec}: {message}")
 
 
-def _usable_labels(scene: Scene) -> NDArray[Any]:
-    """Return the labels, with 0 wherever the cube has no data."""
+def _find_usable(scene: Scene) -> Mask:
+    """Mark the labelled pixels at which the cube has data."""
     if scene.labels is None or not (scene.labels > 0).any():
         raise InputError(f"{scene.source}: no pixel is labelled. Pass a label file to --labels.")
     labelled = scene.labels > 0
@@ -167,74 +258,24 @@ def _usable_labels(scene: Scene) -> NDArray[Any]:
         )
     if lost := int(labelled.sum() - usable.sum()):
         gone = np.setdiff1d(scene.labels[labelled], scene.labels[usable])
-        whole = f" That is all of {_listed(gone, scene.class_names)}." if len(gone) else ""
+        whole = f" That is all of {_list_classes(gone, scene.class_names)}." if len(gone) else ""
         notice(f"{scene.source}: {lost:,} labelled pixels have no data and are left out.{whole}")
-    return np.where(usable, scene.labels, 0)
+    return usable
 
 
-def _labelled_part(given: Split, labels: NDArray[Any], source: str) -> Split:
-    labelled = labels > 0
-    split = Split(given.train & labelled, given.validation & labelled, given.test & labelled)
-    if not split.train.any():
+def _keep_usable(given: Split, usable: Mask, source: str) -> Split:
+    if not (given.train & usable).any():
         raise InputError(
             f"{source}: its training side holds no labelled pixel. Check that the split and the "
             "labels belong to the same scene."
         )
-    train, test = (int((side & ~labelled).sum()) for side in (given.train, given.test))
+    train, test = (int((side & ~usable).sum()) for side in (given.train, given.test))
     if train or test:
         notice(
             f"{source}: {train:,} training and {test:,} test pixels have no label or no data and "
             "are left out. If the split has labels of its own, pass them to --labels."
         )
-    return split
-
-
-def _drawn(
-    spec: str, scene: Scene, labels: NDArray[Any], buffer: int, rng: np.random.Generator
-) -> Split:
-    parsed, labelled = parse_split(spec), labels > 0
-    if parsed.kind == "blocks":
-        train = training_blocks(labels, parsed.amount, buffer, rng)
-        test = labelled & ~near(train, buffer)
-        cause = f"the labels lie too close together for a buffer of {buffer} pixels"
-        _require_test(spec, test, cause, f"--buffer {buffer // 3} or --split fields:50%")
-        _name_starved(spec, labels, train, parsed.amount, scene.class_names)
-    elif parsed.kind == "fields":
-        train = training_fields(np.asarray(scene.labels), labelled, parsed.amount, rng)
-        test = labelled & ~train
-        _require_test(spec, test, "each class is a single field", "--split blocks:50%")
-        _require_fields(spec, np.asarray(scene.labels) > 0)
-    else:
-        train = np.zeros_like(labelled)
-        train[labelled] = _stratified(parsed, labels[labelled], scene.class_names, rng)
-        test = labelled & ~train
-        if parsed.kind != "all":
-            _require_test(spec, test, "each class has only one pixel")
-    share, unused = train.sum() / labelled.sum(), int((labelled & ~train & ~test).sum())
-    if parsed.kind in SPATIAL and (unused or abs(share - parsed.amount) > 0.05):
-        rest = f"; {unused:,} lie in the buffer of {buffer} pixels between them" if unused else ""
-        notice(
-            f"--split {spec}: {train.sum():,} labelled pixels ({share:.0%}) are on the training "
-            f"side and {test.sum():,} on the test side{rest}."
-        )
-    return Split(train, np.zeros_like(train), test)
-
-
-def _stratified(
-    parsed: SplitSpec, labels: NDArray[Any], names: Mapping[int, str], rng: np.random.Generator
-) -> Mask:
-    if parsed.kind == "all":
-        return np.ones(len(labels), bool)
-    if parsed.kind == "random":
-        return draw_share(labels, parsed.amount, rng)
-    ids, sizes = np.unique(labels, return_counts=True)
-    count = int(parsed.amount)
-    if (small := sizes <= count).any():
-        notice(
-            f"--split per-class:{count}: that would leave nothing to test, so half is taken for "
-            f"training, of {_listed(ids[small], names)}."
-        )
-    return draw(labels, np.where(small, np.maximum(1, sizes // 2), count), rng)
+    return Split(given.train & usable, given.validation & usable, given.test & usable)
 
 
 def _is_clumped(mask: Mask) -> bool:
@@ -243,78 +284,6 @@ def _is_clumped(mask: Mask) -> bool:
     return bool(touching > mask.sum())
 
 
-def _require_fields(spec: str, labelled: Mask) -> None:
-    """Points that do not touch would count as different fields, though one field holds several."""
-    regions, _ = ndimage.label(labelled, np.ones((3, 3)))
-    if 2 * (np.bincount(regions[labelled]) == 1).sum() > labelled.sum():
-        raise InputError(
-            f"--split {spec}: the labels are scattered points, which do not show which of them "
-            "share a field. Use --split blocks:50%, or random:50% if each has a field of its own."
-        )
-
-
-def _held_out(labels: NDArray[Any], share: float, spatial: bool, rng: np.random.Generator) -> Mask:
-    """Choose validation pixels from the training side's labels. Every class still trains."""
-    held = np.asarray(labels > 0)
-    if spatial:
-        held &= ~training_blocks(labels, 1 - share, 0, rng)
-    else:
-        held[labels > 0] = draw_share(labels[labels > 0], share, rng, least=0)
-    _require_validation(held)
-    return held
-
-
-def _require_validation(held: Mask) -> None:
-    if not held.any():
-        raise InputError(
-            "--validation: nothing can be set aside, as each class needs its one training "
-            "example. Leave the option out, or train on more."
-        )
-
-
-def _require_test(spec: str, test: Mask, cause: str, advice: str = "more labels") -> None:
-    if not test.any():
-        raise InputError(
-            f"--split {spec}: nothing is left to test on, because {cause}. Use {advice}, or "
-            "--split all to train without measuring accuracy."
-        )
-
-
-def _name_starved(
-    spec: str, labels: NDArray[Any], train: Mask, share: float, names: Mapping[int, str]
-) -> None:
-    ids, sizes = np.unique(labels[labels > 0], return_counts=True)
-    kept = np.unique(labels[train], return_counts=True)[1]
-    if (starved := kept < share * sizes / 10).any():
-        notice(
-            f"--split {spec}: under a tenth of that share is left for training of "
-            f"{_listed(ids[starved], names)}, which will lower the accuracy."
-        )
-
-
-def _name_one_sided(
-    spec: str,
-    labels: NDArray[Any],
-    train: NDArray[Any],
-    test: NDArray[Any],
-    names: Mapping[int, str],
-    unit: str,
-) -> None:
-    ids = np.unique(labels)
-    if len(untrained := np.setdiff1d(ids, train)):
-        notice(
-            f"--split {spec}: no training {unit} for {_listed(untrained, names)}, which the model "
-            "therefore never predicts."
-        )
-    if not len(test):
-        notice(f"--split {spec}: the test side is empty, so no accuracy is reported.")
-    elif len(untested := np.setdiff1d(ids, test)):
-        notice(
-            f"--split {spec}: no test {unit} for {_listed(untested, names)}, which the accuracy "
-            "therefore leaves out."
-        )
-
-
-def _listed(ids: Iterable[Any], names: Mapping[int, str]) -> str:
+def _list_classes(ids: Iterable[Any], names: Mapping[int, str]) -> str:
     items = [f"{i} ({names[i]})" if names.get(i) else str(i) for i in map(int, ids)]
     return f"class{'es' * (len(items) > 1)} {', '.join(items)}"

@@ -14,6 +14,7 @@ from scipy.spatial import KDTree
 
 from capsule_zoo.scenes.inference import list_tiles
 from capsule_zoo.scenes.scene import Scene
+from capsule_zoo.scenes.splits.stratified import Mask
 from capsule_zoo.scenes.transfer.training_scene import Sensor, TrainingScene
 from capsule_zoo.scenes.windows import bounding_block, read_values
 
@@ -30,7 +31,6 @@ _SHIFTS_TRIED = 16
 # A mosaic may hold a pixel more than once.
 _COPIES = 4
 
-Mask = NDArray[np.bool_]
 Grain = NDArray[np.int8]
 
 

@@ -59,7 +59,7 @@ class TrainingScene:
 
 
 def measure_covariance(
-    scene: Scene, train_mask: NDArray[np.bool_], *, inductive: bool, seed: int
+    scene: Scene, train_mask: NDArray[np.bool_], inductive: bool, seed: int
 ) -> NDArray[np.float32]:
     """Return the covariance of the stored values that preprocessing is fitted to."""
     spectra = draw_sample(scene, train_mask, inductive, seed).spectra

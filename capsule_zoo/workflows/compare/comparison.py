@@ -19,9 +19,9 @@ from capsule_zoo._base.files import StrPath, require_writable, user_path, write_
 from capsule_zoo._base.progress import Progress, silent
 from capsule_zoo.registry.config import Sections
 from capsule_zoo.runs import folder as files
-from capsule_zoo.training.devices import choose_device
 from capsule_zoo.training.interrupts import advise_on_stop
 from capsule_zoo.training.launch import join_processes, require_shareable
+from capsule_zoo.training.world import choose_device
 from capsule_zoo.workflows.compare import folder as stored
 from capsule_zoo.workflows.compare.diagnostics import diagnose_run
 from capsule_zoo.workflows.compare.variants import Request, try_variants

@@ -22,9 +22,8 @@ from capsule_zoo.runs.request import RunRequest, command_words, layers_from_argu
 from capsule_zoo.runs.tasks import open_task
 from capsule_zoo.scenes.splits.split import parse_split
 from capsule_zoo.sources.opening import DataSettings
-from capsule_zoo.training.devices import choose_device, own_randomness
 from capsule_zoo.training.settings import TrainSettings
-from capsule_zoo.training.world import World
+from capsule_zoo.training.world import World, choose_device, own_randomness
 from capsule_zoo.workflows.train import plan_run
 
 DEFAULT_SEEDS = 3

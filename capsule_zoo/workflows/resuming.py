@@ -12,7 +12,6 @@ from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo._base.yamlfiles import read_mapping, write_yaml
 from capsule_zoo.registry.config import Sections, merge, read_config
 from capsule_zoo.runs import folder as files
-from capsule_zoo.runs.classifier import AnyJob
 from capsule_zoo.runs.reopening import read_array
 from capsule_zoo.runs.request import RunRequest
 from capsule_zoo.runs.saved import load, read_tensors, write_tensors
@@ -29,35 +28,16 @@ _MOVABLE = {
 }
 
 
-def write_checkpoint(folder: Path, job: AnyJob, fingerprint: str, state: State) -> None:
+def write_checkpoint(plan: Plan, folder: Path, fingerprint: str, state: State) -> None:
     """Replace the checkpoint, and bring history.csv up to date."""
-    tensors = state.tensors | add_prefix("preprocessor", job.classifier.preprocessor.state_dict())
-    header = {"facts": state.facts, "data": fingerprint, "layout": _describe_layout(job)}
-    write_tensors(folder / files.CHECKPOINT, tensors, header)
+    features = add_prefix("preprocessor", plan.job.classifier.preprocessor.state_dict())
+    header = {"facts": state.facts, "data": fingerprint, "layout": _describe_layout(plan.job.world)}
+    write_tensors(folder / files.CHECKPOINT, state.tensors | features, header)
     files.write_history(folder, state.facts["history"])
 
 
-def restore_checkpoint(folder: Path, job: AnyJob, fingerprint: str) -> State | None:
-    """Load the preprocessing and return the trainer's state; None if none was saved yet."""
-    path = folder / files.CHECKPOINT
-    if not path.exists():
-        return None
-    tensors, header = read_tensors(path)
-    if not is_same_data(header.get("data"), fingerprint):
-        raise InputError(
-            f"{path}: was trained on other data, labels or split than those found now. "
-            "Point --data and --labels at the original files, or start a new run. If they "
-            f"are unchanged, pass the labels as they were: --labels {folder / files.LABELS}"
-        )
-    if header["layout"] != _describe_layout(job):
-        before = "{processes} process(es) of {threads} thread(s)".format(**header["layout"])
-        notice(f"The run began on {before}, so it will not repeat an unbroken one exactly.")
-    job.classifier.preprocessor.load_state_dict(take_prefixed("preprocessor", tensors))
-    return State(tensors, header["facts"])
-
-
-def _describe_layout(job: AnyJob) -> dict[str, int]:
-    return {"processes": job.world.size, "threads": torch.get_num_threads()}
+def _describe_layout(world: World) -> dict[str, int]:
+    return {"processes": world.size, "threads": torch.get_num_threads()}
 
 
 def read_run_config(folder: Path) -> Sections:
@@ -104,17 +84,28 @@ def restore_run(plan: Plan, folder: Path) -> State | None:
     saved = read_mapping(folder / files.CONFIG)
     _require_same_options(saved, plan.config, folder / files.CONFIG)
     plan.config["command"] = saved.get("command", plan.config["command"])
-    if not files.is_trained(folder):
-        return restore_checkpoint(folder, plan.job, plan.task.fingerprint)
-    classifier, trained = plan.job.classifier, load(folder)
-    before, now = trained.origin, classifier.origin
-    if not is_same_data(before.trained_on, now.trained_on) or before.split_key != now.split_key:
-        raise InputError(
-            f"{folder}: was trained on other data, labels or split than those found now. Point "
-            "--data and --labels at the original files, or start a new run with --out."
-        )
-    classifier.load_state_dict(trained.state_dict())
-    return None
+    classifier, checkpoint = plan.job.classifier, folder / files.CHECKPOINT
+    other_data = InputError(
+        f"{folder}: was trained on other data, labels or split than those found now. Point "
+        "--data and --labels at the original files, or start a new run with --out. If they are "
+        f"unchanged, pass the labels as they were: --labels {folder / files.LABELS}"
+    )
+    if files.is_trained(folder):
+        trained = load(folder)
+        before, now = trained.origin, classifier.origin
+        if not is_same_data(before.trained_on, now.trained_on) or before.split_key != now.split_key:
+            raise other_data
+        classifier.load_state_dict(trained.state_dict())
+    if not checkpoint.exists():
+        return None
+    tensors, header = read_tensors(checkpoint)
+    if not is_same_data(header.get("data"), plan.task.fingerprint):
+        raise other_data
+    if header["layout"] != _describe_layout(plan.job.world):
+        layout = "{processes} process(es) of {threads} thread(s)".format(**header["layout"])
+        notice(f"The run began on {layout}, so it will not repeat an unbroken one exactly.")
+    classifier.preprocessor.load_state_dict(take_prefixed("preprocessor", tensors))
+    return State(tensors, header["facts"])
 
 
 def _require_same_options(saved: dict[str, Any], config: dict[str, Any], path: Path) -> None:
