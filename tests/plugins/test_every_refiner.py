@@ -63,5 +63,5 @@ def test_a_full_disk_is_named(monkeypatch):
     ],
 )
 def test_bad_options_are_refused(name, option, value):
-    with pytest.raises(cz.InputError, match=f"{name}.*{option} must be"):
+    with pytest.raises(cz.InputError, match=f"{name}.*{option} must (be|lie)"):
         resolve("refiner", {"name": name, option: value}).build()

@@ -220,7 +220,7 @@ def variational_bayes(votes, u, a, p, iterations=3):
         m = [sum(r[i][j] for i in children) for j in parents]
         mean, logits, scores = [], [], []
         for j in parents:
-            x = [sum(r[i][j] * votes[i][j][h] for i in children) / (m[j] + 1e-8) for h in dims]
+            x = [sum(r[i][j] * votes[i][j][h] for i in children) / (m[j] or 1) for h in dims]
             kappa, nu = 1 + m[j], d + 1 + m[j]
             mu = [m[j] * x[h] / kappa for h in dims]
             scatter = [sum(r[i][j] * (votes[i][j][h] - x[h]) ** 2 for i in children) for h in dims]
