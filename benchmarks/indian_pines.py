@@ -1,4 +1,4 @@
-"""Measure the tables of docs/results-hyperspectral.md, and print them as Markdown.
+"""Measure the Indian Pines tables of docs/results-hyperspectral.md, and print them as Markdown.
 
 Finished runs are kept, so the same command carries on after an interruption.
 """
@@ -16,10 +16,7 @@ from capsule_zoo.reports.comparison import list_tables
 SEEDS = 5
 COMPARISON_SEEDS = 3
 FEW_LABELS = "random 1%"
-NEW_GROUND = {
-    "fields 50%": {"split": "fields:50%"},
-    "blocks 50%": {"split": "blocks:50%", "buffer": 12},
-}
+NEW_GROUND = {"fields 50%": {"split": "fields:50%"}, "blocks 50%": {"split": "blocks:50%"}}
 # HybridSN's own recipe is 100 epochs in batches of 256. This one takes more steps for less work.
 HYBRIDSN_EPOCHS = {"random 1%": 50, "random 5%": 20}
 HYBRIDSN_TRAINING = {"batch_size": 16, "schedule": "one-cycle"}
@@ -30,6 +27,8 @@ BESIDE = {
     "Position only": "position_only",
     "SVM": "svm",
     "Smoothed SVM": "smoothed_svm",
+    "LDA": "lda",
+    "Forest": "random_forest",
 }
 
 Splits = Mapping[str, Mapping[str, Any]]
