@@ -1,4 +1,4 @@
-"""What is drawn from a finished run: the ``figures`` of ``explain``, and the HTML ``pages``."""
+"""What is drawn from a finished run: the pictures of ``explain``, and the reports' ``pages``."""
 
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 def _plot(name: str, run: StrPath, data: StrPath | None = None, **options: Any) -> "Figure":
     """Return a figure of a saved run. The options are those of ``explain``."""
     # Every run imports this package for its page, which needs none of matplotlib's figures.
-    from capsule_zoo.reports.figures import FIGURES, open_subject
+    from capsule_zoo.reports.explain import FIGURES, open_subject
 
     return FIGURES[name](open_subject(run, data, **options))
 

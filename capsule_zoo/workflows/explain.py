@@ -7,8 +7,8 @@ from capsule_zoo._base.errors import InputError, choices
 from capsule_zoo._base.files import Output, StrPath, claim_outputs, user_path
 from capsule_zoo._base.progress import Progress, silent
 from capsule_zoo.maps.figure import save_figure
-from capsule_zoo.reports.figures import FIGURES, open_subject
-from capsule_zoo.reports.figures.subjects import NotApplicableError, Sample
+from capsule_zoo.reports.explain import FIGURES, open_subject
+from capsule_zoo.reports.explain.subjects import NotApplicableError, Sample
 from capsule_zoo.runs.folder import EXPLAIN, is_figure
 from capsule_zoo.runs.saved import model_file
 

@@ -13,7 +13,7 @@ from matplotlib.text import Text
 from PIL import Image
 
 import capsule_zoo as cz
-from capsule_zoo.reports.figures import open_subject
+from capsule_zoo.reports.explain import open_subject
 from support.scenes import make_scene, write_scene
 
 PICTURES = ["reconstructions", "perturbations", "couplings", "votes", "band-importance"]

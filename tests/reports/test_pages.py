@@ -21,11 +21,11 @@ from capsule_zoo.images import ImageSet
 from capsule_zoo.maps.colours import palette
 from capsule_zoo.reports.bands import BandAxis
 from capsule_zoo.reports.comparison import as_csv, write_comparison_report
-from capsule_zoo.reports.pages import scene_exhibits as exhibits_module
-from capsule_zoo.reports.pages.image_exhibits import lay_out_images
+from capsule_zoo.reports.pages import scene_figures as exhibits_module
+from capsule_zoo.reports.pages.image_figures import lay_out_images
 from capsule_zoo.reports.pages.rendering import Axis, Line, line_chart
 from capsule_zoo.reports.pages.run import write_run_report
-from capsule_zoo.reports.pages.scene_exhibits import choose_shown_pixels, lay_out_scene
+from capsule_zoo.reports.pages.scene_figures import choose_shown_pixels, lay_out_scene
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.splits.split import Split
 from capsule_zoo_cli.commands.runs import print_metrics

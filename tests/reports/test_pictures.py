@@ -6,16 +6,16 @@ import torch
 from torch import nn
 
 import capsule_zoo as cz
-from capsule_zoo.reports.figures import band_importance, open_subject
-from capsule_zoo.reports.figures.decoding import draw_perturbations, draw_reconstructions
-from capsule_zoo.reports.figures.routing import (
+from capsule_zoo.reports.explain import band_importance, open_subject
+from capsule_zoo.reports.explain.decoding import draw_perturbations, draw_reconstructions
+from capsule_zoo.reports.explain.routing import (
     draw_couplings,
     draw_votes,
     map_votes,
     measure_lead_lost,
     record_routing,
 )
-from capsule_zoo.reports.figures.subjects import ImageSubject, NotApplicableError, SceneSubject
+from capsule_zoo.reports.explain.subjects import ImageSubject, NotApplicableError, SceneSubject
 from capsule_zoo.runs.classifier import ImageClassifier, TrainingImages
 from capsule_zoo.scenes.scene import Scene
 

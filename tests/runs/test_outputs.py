@@ -13,7 +13,7 @@ from PIL import Image
 
 import capsule_zoo as cz
 from capsule_zoo._base.files import atomic_path
-from capsule_zoo.reports.figures import FIGURES
+from capsule_zoo.reports.explain import FIGURES
 from capsule_zoo.runs import folder as files
 from capsule_zoo.scenes import convert_scene
 from capsule_zoo.testing import new_plugin

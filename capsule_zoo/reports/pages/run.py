@@ -10,10 +10,10 @@ from capsule_zoo._base.files import StrPath
 from capsule_zoo._base.yamlfiles import format_yaml
 from capsule_zoo.evaluation.scoreboard import describe_better_baseline, list_figures, list_scores
 from capsule_zoo.maps.colours import ORANGE
-from capsule_zoo.reports.pages.image_exhibits import lay_out_images
+from capsule_zoo.reports.pages.image_figures import lay_out_images
 from capsule_zoo.reports.pages.privacy import hide_folders
 from capsule_zoo.reports.pages.rendering import Line, inline_picture, line_chart, write_page
-from capsule_zoo.reports.pages.scene_exhibits import lay_out_scene
+from capsule_zoo.reports.pages.scene_figures import lay_out_scene
 from capsule_zoo.runs.classifier import Classifier, ImageClassifier, SceneClassifier
 
 _LARGEST_TABLE = 30

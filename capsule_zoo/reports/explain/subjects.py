@@ -24,7 +24,7 @@ from capsule_zoo.images.samples import unit_range
 from capsule_zoo.maps.colours import BLUE
 from capsule_zoo.maps.figure import new_figure
 from capsule_zoo.reports.bands import BandAxis, stretch_contrast
-from capsule_zoo.reports.pages.image_exhibits import as_rgb
+from capsule_zoo.reports.pages.image_figures import as_rgb
 from capsule_zoo.runs.classifier import Classifier
 from capsule_zoo.runs.mapping import as_trained
 from capsule_zoo.scenes.features.spectra import draw_sample

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from capsule_zoo.maps.colours import BLUE
 from capsule_zoo.reports.bands import BandAxis
-from capsule_zoo.reports.figures.subjects import (
+from capsule_zoo.reports.explain.subjects import (
     NotApplicableError,
     SceneSubject,
     Subject,

@@ -5,8 +5,8 @@ from typing import Any
 
 from capsule_zoo._base.errors import InputError
 from capsule_zoo._base.files import StrPath
-from capsule_zoo.reports.figures import band_importance, decoding, routing
-from capsule_zoo.reports.figures.subjects import (
+from capsule_zoo.reports.explain import band_importance, decoding, routing
+from capsule_zoo.reports.explain.subjects import (
     MOST_SHOWN,
     ImageSubject,
     Sample,

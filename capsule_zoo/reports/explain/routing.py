@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from capsule_zoo.layers.routed import RoutedLayer
 from capsule_zoo.maps.colours import BLUE
-from capsule_zoo.reports.figures.subjects import NotApplicableError, Subject, show, titled_figure
+from capsule_zoo.reports.explain.subjects import NotApplicableError, Subject, show, titled_figure
 
 MOST_PASSES, MOST_CHILDREN, MOST_CLASSES = 6, 48, 16
 _COVERS_PER_SIDE = 7

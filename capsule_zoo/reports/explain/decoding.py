@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from capsule_zoo.models.network import CapsuleNetwork
-from capsule_zoo.reports.figures.subjects import NotApplicableError, Subject
+from capsule_zoo.reports.explain.subjects import NotApplicableError, Subject
 
 # The range and step of Figure 4 in Sabour, Frosst and Hinton (2017).
 OFFSETS = np.linspace(-0.25, 0.25, 11)
