@@ -9,6 +9,7 @@ from capsule_zoo.evaluation.baselines import nearest_labels, spectral_baselines
 from capsule_zoo.evaluation.metrics import score
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.splits.masks import Split
+from capsule_zoo.scenes.splits.spatial import are_scattered
 from capsule_zoo.scenes.splits.split import parse_split
 
 # Above this share of test pixels inside training patches, the result is about known places.
@@ -39,7 +40,7 @@ def audit(
         predicted: The network's class ids, (rows, cols). Only test pixels are looked at.
         window: The side of the patch that the model sees, smoothing included.
         inductive: Whether the run learnt from no spectra but those of its training patches.
-        split_spec: The run's ``--split``, for the advice.
+        split_spec: The run's ``--split``, for the advice; empty if other labels are scored.
         seed: Decides the sample that the baselines use on a large scene.
     """
     if scene.labels is None or not split.test.any():
@@ -55,6 +56,9 @@ def audit(
     accuracies = {name: result["overall_accuracy"] for name, result in baselines.items()}
     accuracies["network"] = float(right["network"].mean())
     overlapping = float((distance < window).mean())
+    kind = parse_split(split_spec).kind if split_spec else None
+    facts = _describe_result(inside, overlapping, accuracies, kind)
+    advice = _advise(inside, overlapping, kind, window, has_fields=not are_scattered(scene.labels))
     return {
         "baselines": baselines,
         "leakage": {
@@ -63,9 +67,7 @@ def audit(
             "test_patches_overlapping_training": overlapping,
             "accuracy_by_distance": _by_distance(distance, right),
             "preprocessing_saw_unlabelled_pixels": not inductive,
-            "verdict": _verdict(
-                inside, overlapping, accuracies, parse_split(split_spec).kind, window
-            ),
+            "verdict": f"{facts}; {advice}.",
         },
     }
 
@@ -81,8 +83,8 @@ def _by_distance(distance: NDArray[Any], right: dict[str, NDArray[Any]]) -> list
     return rows
 
 
-def _verdict(
-    inside: float, overlapping: float, accuracy: dict[str, float], kind: str, window: int
+def _describe_result(
+    inside: float, overlapping: float, accuracy: dict[str, float], kind: str | None
 ) -> str:
     network, position = accuracy["network"], accuracy["position_only"]
     simple = max(value for name, value in accuracy.items() if name != "network")
@@ -107,15 +109,21 @@ def _verdict(
         meaning = "So the network does use the spectra, though nearness may still flatter it"
     else:
         meaning = "So this is a fair estimate for new ground in this scene, for the classes tested"
+    return f"{facts} {meaning}"
+
+
+def _advise(
+    inside: float, overlapping: float, kind: str | None, window: int, *, has_fields: bool
+) -> str:
+    if inside and kind is None:
+        return f"to test new ground, label pixels over {window // 2} away from the training pixels"
     if inside and kind == "blocks":
-        advice = f"to keep test pixels out of the training patches, try --buffer {window // 2}"
-    elif overlapping and kind != "blocks":
-        advice = "to test away from the training pixels, try --split blocks:50%"
-    elif kind == "fields":
-        advice = "to test another place or date, evaluate the run on a second labelled scene"
-    else:
-        advice = "to test on fields that it has never seen, try --split fields:50%"
-    return f"{facts} {meaning}; {advice}."
+        return f"to keep test pixels out of the training patches, try --buffer {window // 2}"
+    if overlapping and kind not in ("blocks", None):
+        return "to test away from the training pixels, try --split blocks:50%"
+    if has_fields and kind not in ("fields", None):
+        return "to test on fields that it has never seen, try --split fields:50%"
+    return "to test another place or date, evaluate the run on a second labelled scene"
 
 
 def _share(fraction: float) -> str:

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.optimize import linear_sum_assignment
 
 from capsule_zoo._base.errors import InputError, notice
+from capsule_zoo.evaluation.metrics import Score
 from capsule_zoo.images import ImageData
 from capsule_zoo.registry.config import merge, same_source
 from capsule_zoo.registry.options import settings_from
@@ -20,6 +22,9 @@ from capsule_zoo.sources.opening import DataSettings, Source
 
 Flags = Mapping[str, Any]
 """``data``, and the options that say how it is read."""
+
+# Numbers are taken to be mixed up if exchanging them gains this much of one class's accuracy.
+_MIXED_UP = 0.5
 
 
 def reopen_data(classifier: Classifier, flags: Flags, **how: Any) -> Scene | ImageData:
@@ -77,9 +82,23 @@ def match_class_ids(scene: Scene, classifier: Classifier) -> Scene:
     }
     if all(old == new for old, new in moves.items()) or len(by_name) < len(known):
         return replace(scene, class_names=scene.class_names | known)
-    notice(f"{scene.source}: its classes differ from the run's, so they are matched by name.")
+    notice("The labels' classes differ from the run's, so they are matched by name.")
     labels = np.array(scene.labels, np.int64)
     for old, new in moves.items():
         labels[scene.labels == old] = new
     names = {moves[key]: name for key, name in scene.class_names.items()} | known
     return replace(scene, labels=labels, class_names=names)
+
+
+def require_same_numbering(test: Score, classifier: Classifier) -> None:
+    """Refuse labels of bare ids that plainly are not the ids which the run gave to its names."""
+    confusion = np.array(test["confusion"])
+    shares = confusion / confusion.sum(axis=1, keepdims=True).clip(min=1)
+    best = shares[linear_sum_assignment(shares, maximize=True)]
+    if best.sum() > shares.trace() + _MIXED_UP:
+        numbering = ", ".join(f"{key} {name}" for key, name in classifier.class_names.items())
+        raise InputError(
+            "The labels give only class ids, and they do not fit those that the run made up for "
+            f"its class names ({numbering}). Add the names to the labels, renumber them so, or "
+            "train again from labels that hold your ids."
+        )

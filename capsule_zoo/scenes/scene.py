@@ -33,6 +33,7 @@ class Metadata:
     Attributes:
         class_names: The name of each class id that has one.
         wavelengths: Band centres in nm.
+        band_ids: What the names of band files call each band, such as ``8a`` or ``nir``.
         good_bands: True for each band that may be used; None if all may.
         scale: One factor, or one per band: value = stored x scale + offset.
         offset: See ``scale``.
@@ -47,6 +48,7 @@ class Metadata:
 
     class_names: dict[int, str] = field(default_factory=dict)
     wavelengths: NDArray[Any] | None = None
+    band_ids: tuple[str, ...] = ()
     good_bands: NDArray[np.bool_] | None = None
     scale: float | NDArray[Any] = 1.0
     offset: float | NDArray[Any] = 0.0

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from capsule_zoo._base.errors import InputError
+from capsule_zoo._base.errors import InputError, each_notice_once
 from capsule_zoo._base.files import StrPath
 from capsule_zoo._base.progress import Progress, silent
 from capsule_zoo.registry.components import Spec, resolve
@@ -37,7 +37,8 @@ def evaluate(
     chosen = resolve("refiner", refiner).build() if refiner is not None else None
     world = World(choose_device(device))
     job = Job(classifier, world, progress, chosen, allow_unfamiliar, assume_unseen)
-    task = find_task_class(classifier).reopen_for_test(run, job, {"data": data, **flags})
+    with each_notice_once():
+        task = find_task_class(classifier).reopen_for_test(run, job, {"data": data, **flags})
     findings = task.score(job)
     if findings.metrics["test"] is None:
         raise InputError(

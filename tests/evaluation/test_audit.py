@@ -98,6 +98,14 @@ def test_the_verdict_is_two_sentences_that_follow_the_figures(spec, wrong, meani
     assert verdict.count(". ") == 1
 
 
+def test_scattered_points_are_not_sent_to_a_split_that_refuses_them():
+    scene = make_scene()
+    points = np.zeros_like(scene.labels)
+    points[::2, ::2] = scene.labels[::2, ::2]
+    verdict = audited(replace(scene, labels=points), "blocks:50%")[0]["leakage"]["verdict"]
+    assert verdict.endswith("a second labelled scene.")
+
+
 @pytest.mark.parametrize("inductive", [False, True])
 def test_it_says_what_the_preprocessing_saw(inductive):
     leakage = audited(make_scene(), "random:10%", inductive=inductive)[0]["leakage"]

@@ -26,6 +26,7 @@ from capsule_zoo.runs.reopening import (
     match_class_ids,
     read_array,
     reopen_data,
+    require_same_numbering,
 )
 from capsule_zoo.runs.request import RunRequest
 from capsule_zoo.runs.saved import model_file
@@ -68,6 +69,7 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
     kind = "scene"
     data: Scene
     asked: Mask | None = None  # The pixels that evaluate was given. A new run maps them all.
+    may_be_misnumbered: bool = False  # Its labels are bare ids, and the run's ids are made up.
 
     @property
     def labels(self) -> NDArray[Any]:
@@ -139,6 +141,7 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
             band_covariance=measure_covariance(scene, train, settings.inductive, seed),
             landmarks=choose_landmarks(scene, train),
             signatures=sign_pixels(scene, preprocessor.used.numpy(), pixels),
+            ids_from_names=scene.ids_from_names,
         )
         return SceneClassifier(preprocessor, network, ids, scene.class_names, config, origin)
 
@@ -174,6 +177,8 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
         for name, ids in (("test", mapped.ids), ("refined", mapped.refined)):
             if len(truth) and ids is not None:
                 metrics[name] = score(truth, ids[split.test], scene.class_names)
+        if len(truth) and self.may_be_misnumbered:
+            require_same_numbering(metrics["test"], job.classifier)
         if len(truth) and split.train.any():
             job.progress("Auditing the split", 0, None)
             with optional_step("audit", metrics):
@@ -183,7 +188,7 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
                     mapped.ids,
                     window=job.classifier.input_shape[1],
                     inductive=config["preprocess"]["inductive"],
-                    split_spec=config["data"]["split"],
+                    split_spec=self.split_name,
                     seed=config["train"]["seed"],
                 )
         exhibits = {"scene": scene, "split": split, "predicted": mapped.ids}
@@ -220,8 +225,10 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
         if is_own and flags.get("labels") is None and flags.get("labels_key") is None:
             task = task.restore_split(run, classifier)
             if flags.get("data") is None or not task._is_relabelled(classifier, flags):
-                return cls(as_trained(classifier, task.data), task.split.test, split=task.split)
-        scene = match_class_ids(cls.reopen(classifier, flags, with_labels=True).data, classifier)
+                return replace(task, data=as_trained(classifier, task.data), asked=task.split.test)
+        scene = cls.reopen(classifier, flags, with_labels=True).data
+        may_be_misnumbered = origin.ids_from_names and not scene.class_names
+        scene = match_class_ids(scene, classifier)
         scene = as_trained(classifier, scene, familiar_only=not job.allow_unfamiliar)
         labels = np.array(scene.labels, np.int64)
         labelled, train = labels > 0, np.zeros(labels.shape, bool)
@@ -240,14 +247,14 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
         if unknown := sorted(set(labels[test].tolist()) - set(classifier.class_ids)):
             notice(f"The model never learned class ids {unknown}, so their pixels count as errors.")
         split = Split(train, np.zeros_like(train), test)
-        return cls(replace(scene, labels=labels), labelled, split=split)
+        return cls(replace(scene, labels=labels), labelled, may_be_misnumbered, split=split)
 
     def restore_split(self, run: StrPath, classifier: SceneClassifier) -> Self:
         folder, config = model_file(run).parent, classifier.config
         if (folder / SPLIT).is_file() and (folder / LABELS).is_file():
             scene = replace(self.data, labels=read_array(folder / LABELS, "labels"))
             split, _ = read_masks(str(folder / SPLIT), scene, ReadOptions())
-            task = replace(self, data=scene, split=split)
+            task = replace(self, data=scene, split=split, split_name=config["data"]["split"])
         else:
             saved = {key: config[key] for key in ("format_version", "data", "preprocess")}
             settings = settings_from(DataSettings, "data", saved_sections(saved, run)["data"])

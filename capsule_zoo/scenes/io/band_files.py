@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +36,17 @@ _PANCHROMATIC = re.compile(r"(?i)l[ceo]0?[789].*_b0?8")
 _ZERO_IS_FILL = re.compile(r"(?i)l[cotem]0\d_|t\d\d[a-z]{3}_\d{8}t|.*\.jp2$")
 
 
+class _BandId(NamedTuple):
+    """What a file's name says of its band. Bands are stacked in this order."""
+
+    number: float
+    suffix: str = ""
+    colour: str = ""
+
+    def __str__(self) -> str:
+        return self.colour or f"{self.number:g}{self.suffix}"
+
+
 def is_pattern(path: Path) -> bool:
     """Say whether a path has wildcards, and is not the name of a file as it stands."""
     return glob.has_magic(str(path)) and not path.exists()
@@ -59,7 +70,7 @@ def read_band_files(path: Path) -> dict[str, Variable]:
             f"{path}: found no band files in this folder or pattern. Name them like B2.tif, "
             "band_2.tif or red.tif, or pass the file that holds the cube."
         )
-    versions: dict[tuple[float, str], dict[int, tuple[Path, Variable]]] = {}
+    versions: dict[_BandId, dict[int, tuple[Path, Variable]]] = {}
     for file, order, scene in found:
         band = _read_band(file)
         sizes = versions.setdefault(order, {})
@@ -74,10 +85,11 @@ def read_band_files(path: Path) -> dict[str, Variable]:
     chosen = dict(sizes[max(sizes)] for _, sizes in sorted(versions.items()))
     names = tuple(file.name for file in chosen)
     notice(f"{path}: its {len(names)} bands are {list_first(names, 15)}")
-    return {"bands": replace(stack_bands(path, list(chosen.values())), band_names=names)}
+    cube, ids = stack_bands(path, list(chosen.values())), tuple(map(str, sorted(versions)))
+    return {"bands": replace(cube, band_names=names, band_ids=ids)}
 
 
-def _find_bands(path: Path) -> list[tuple[Path, tuple[float, str], list[str]]]:
+def _find_bands(path: Path) -> list[tuple[Path, _BandId, list[str]]]:
     """Return each band's file, its place in the order, and the other numbers in its name."""
     if path.is_dir():
         files = [file for place in _PLACES for file in path.glob(place)]
@@ -94,10 +106,13 @@ def _find_bands(path: Path) -> list[tuple[Path, tuple[float, str], list[str]]]:
         found = []
         for file, stem in stems.items():
             for match in list(naming.finditer(stem))[-1:]:
-                number = _COLOURS.split().index(match[1]) if naming is _COLOURED else match[1]
+                if naming is _COLOURED:
+                    band = _BandId(_COLOURS.split().index(match[1]), colour=match[1])
+                else:
+                    band = _BandId(float(match[1]), "".join(match.groups("")[1:]))
                 rest = _BAND_DETAIL.sub("", f"{stem[: match.start()]} {stem[match.end() :]}")
                 scene = re.findall(r"\d+" if naming is _NUMBERED else r"\w+", rest)
-                found.append((file, (float(number), "".join(match.groups("")[1:])), scene))
+                found.append((file, band, scene))
         if len(found) > 1:
             return found
     return []

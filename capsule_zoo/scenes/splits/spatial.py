@@ -205,3 +205,9 @@ def _pick_fields(areas: NDArray[Any], wanted: float, rng: np.random.Generator) -
         if best_miss <= 0.2 * min(wanted, areas.sum() - wanted):
             break
     return best
+
+
+def are_scattered(labels: NDArray[Any]) -> bool:
+    """Whether most labelled pixels touch no other."""
+    regions = ndimage.label(labels > 0, np.ones((3, 3)))[0][labels > 0]
+    return bool(2 * (np.bincount(regions) == 1).sum() > len(regions))

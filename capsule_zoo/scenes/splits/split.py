@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import ndimage
 
 from capsule_zoo._base.errors import InputError, choices, notice
 from capsule_zoo.scenes.io.reader import ReadOptions
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.splits.masks import Split, read_masks
-from capsule_zoo.scenes.splits.spatial import near, training_blocks, training_fields
+from capsule_zoo.scenes.splits.spatial import are_scattered, near, training_blocks, training_fields
 from capsule_zoo.scenes.splits.stratified import Mask, draw, draw_share
 from capsule_zoo.scenes.windows import bounding_block
 
@@ -186,8 +185,7 @@ class _Divider:
         train = training_fields(self.labels, self.usable, share, self.rng)
         split = self._test_on(~train, train, "each class is a single field", "--split blocks:50%")
         # Points that do not touch would count as different fields, though one field holds several.
-        regions = ndimage.label(self.labels > 0, np.ones((3, 3)))[0][self.labels > 0]
-        if 2 * (np.bincount(regions) == 1).sum() > len(regions):
+        if are_scattered(self.labels):
             raise InputError(
                 f"--split {self.spec}: the labels are scattered points, which do not show which of "
                 "them share a field. Use --split blocks:50%, or random:50% if each has its own."

@@ -14,7 +14,7 @@ from capsule_zoo.scenes.features.preprocessing import Preprocessor
 from capsule_zoo.scenes.features.spectra import Matrix
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.transfer.resampling import MixedCube, sample_spectra
-from capsule_zoo.scenes.transfer.training_scene import TrainingScene
+from capsule_zoo.scenes.transfer.training_scene import Sensor, TrainingScene
 
 MEASURED_PIXELS = 1000
 # A scene is as far as the nearest quarter of its pixels, so the rest may be cloud or new ground.
@@ -38,6 +38,7 @@ _WAY_THROUGH = "To go on regardless, add --allow-unfamiliar."
 
 def screen_scene(scene: Scene, origin: TrainingScene, preprocessor: Preprocessor) -> Scene:
     """Return what ``match_bands`` gave in the training scene's light, or refuse it."""
+    _require_same_band_ids(scene, origin.sensor)
     _require_faithful_bands(scene, origin, preprocessor)
     familiar = _Familiar(origin, preprocessor)
     spectra = sample_spectra(scene)[:, familiar.used]
@@ -64,6 +65,20 @@ def screen_scene(scene: Scene, origin: TrainingScene, preprocessor: Preprocessor
     factors = scene.usable_bands * 1.0
     factors[familiar.used] = gains
     return replace(scene, cube=MixedCube(scene, np.diag(factors)), nodata=None)
+
+
+def _require_same_band_ids(scene: Scene, sensor: Sensor) -> None:
+    """Band files without wavelengths are paired in order, and a neighbouring band looks usual."""
+    given, known = list(scene.band_ids), list(sensor.band_ids)
+    if not (given and known) or (scene.wavelengths is not None and sensor.wavelengths):
+        return
+    is_same_naming = given[0][0].isdigit() == known[0][0].isdigit()
+    if is_same_naming and given != known:
+        raise InputError(
+            f"{scene.source}: its files are the bands {', '.join(given)}, and the run was trained "
+            f"on {', '.join(known)}. Pass those bands, or add --allow-unfamiliar if these are the "
+            "same ones under other names."
+        )
 
 
 def _require_faithful_bands(

@@ -25,6 +25,7 @@ class Sensor:
     nodata: float | None
     crs: str | None = None
     transform: Sequence[float] | None = None
+    band_ids: Sequence[str] = ()
 
     @classmethod
     def from_scene(cls, scene: Scene) -> "Sensor":
@@ -43,6 +44,7 @@ class TrainingScene:
         band_covariance: Of its spectra, to estimate bands that another scene lacks.
         landmarks: Some of those spectra, to measure how far another scene lies from them.
         signatures: The grain around the training pixels, to know them again in another cube.
+        ids_from_names: Whether the labels gave only names, which were then numbered.
     """
 
     sensor: Sensor
@@ -51,6 +53,7 @@ class TrainingScene:
     band_covariance: NDArray[np.float32]
     landmarks: NDArray[np.float32] = field(default_factory=lambda: np.zeros(0, np.float32))
     signatures: NDArray[np.int8] = field(default_factory=lambda: np.zeros(0, np.int8))
+    ids_from_names: bool = False
 
     @property
     def split_key(self) -> object:

@@ -102,9 +102,13 @@ def _list_facts(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Cube", f"'{found['cube_key']}', stored as {found['axes']}"
     yield "Wavelengths", f"{_span(found['wavelengths'])} nm" if found["wavelengths"] else "unknown"
     yield "Bad bands", found["bad_bands"] or "none"
-    yield "No-data", "none" if found["nodata"] is None else str(found["nodata"]).removesuffix(".0")
-    if (found["scale"], found["offset"]) != (1, 0):
-        yield "Scaling", f"stored x {_span(found['scale'])} + {_span(found['offset'])}"
+    if found["nodata"] is not None:
+        yield "No-data", str(found["nodata"]).removesuffix(".0")
+    else:
+        has_gaps = any(band["nodata_share"] for band in found["bands"])
+        yield "No-data", "in some pixels: see each band's share" if has_gaps else "none"
+    if (scaling := f"{_span(found['scale'])} + {_span(found['offset'])}") != "1 + 0":
+        yield "Scaling", f"stored x {scaling}"
     if found["transform"] is None:
         yield "Map", "not georeferenced"
         return
