@@ -79,5 +79,7 @@ def test_analyst(follow):
 def test_scikit_learn(follow, capsys):
     follow("python.md")
     scores = [float(word) for word in re.findall(r"0\.\d+|nan", capsys.readouterr().out)]
-    assert len(scores) == 3
-    assert all(score > 0.4 for score in scores)
+    digits, *blocks = scores
+    assert digits > 0.9
+    # On new ground after one epoch. Always naming the largest class would score about 0.24.
+    assert len(blocks) == 2 and min(blocks) > 0.4
