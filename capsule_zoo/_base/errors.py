@@ -25,7 +25,8 @@ class RunError(RuntimeError):
 
 def notice(message: str) -> None:
     """Tell the user of an assumption or a fallback, through the ``capsule_zoo`` logger."""
-    logger.warning("%s", message)
+    # A file's name may hold bytes that are no UTF-8, which a log cannot write.
+    logger.warning("%s", message.encode("utf-8", "backslashreplace").decode())
 
 
 @contextmanager
