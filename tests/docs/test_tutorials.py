@@ -64,6 +64,7 @@ def test_researcher(follow):
     assert list(Path("runs/tempered").glob("*/*/explain/couplings.png"))
 
 
+@pytest.mark.exhaustive
 def test_analyst(follow):
     assert "Area (ha)" in follow("tutorial-analyst.md")
     with rasterio.open("field.tif") as cube, rasterio.open("classes.tif") as classes:
