@@ -59,7 +59,7 @@ class FastConv2d(nn.Conv2d):
             available()
             and all(_is_plain_float32(tensor) for tensor in tensors)
             and not (find_transform_obstacle() or torch.is_autocast_enabled("cpu"))
-            and not getattr(torch.compiler, "is_exporting", bool)()  # from torch 2.7
+            and not torch.compiler.is_exporting()
             and self.groups == 1
             and self.dilation == (1, 1)
             and self.kernel_size[0] == self.kernel_size[1]

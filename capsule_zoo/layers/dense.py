@@ -61,7 +61,7 @@ class DenseCapsules(RoutedLayer):
     def forward(self, inputs: Tensor | Capsules) -> Capsules:
         """Route ``(batch, in_capsules, in_dim)`` poses, or Capsules, to the parents."""
         children = as_capsules(inputs)
-        if children.pose.ndim != 3 or children.pose.shape[1:] != self.shape[:2]:
+        if children.pose.shape[1:] != (self.shape.in_capsules, self.shape.in_dim):
             raise InputError(
                 f"This layer takes poses shaped (batch, {self.shape.in_capsules}, "
                 f"{self.shape.in_dim}), but got {tuple(children.pose.shape)}."
