@@ -98,6 +98,9 @@ def _form_group(world: World, meeting: str | None) -> Iterator[None]:
     finally:
         logger.setLevel(level)
         if owned:
+            # Gloo's threads need the GIL to free the last message's tensors, and cannot be awaited.
+            # Going on at once can deadlock the group's destructor, or abort the interpreter's exit.
+            time.sleep(0.2)
             dist.destroy_process_group()
 
 
