@@ -1,8 +1,9 @@
 """What the parts of a network exchange, and what each kind of part must do."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields
+from functools import wraps
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor, nn
 from torch.export import register_dataclass
@@ -13,7 +14,34 @@ from capsule_zoo.registry import default_name
 InputShape = tuple[int, int, int]
 """Channels, height and width."""
 
+_Class = TypeVar("_Class", bound=type[Any])
 
+
+def _gatherable(cls: _Class) -> _Class:
+    """Let ``nn.DataParallel`` merge instances, as ``cls(map(merge, zip(*instances)))``.
+
+    It merges only tensors, so a grid travels as the shape of an empty one.
+    """
+    names, fill = [each.name for each in fields(cls)], cls.__init__
+
+    def list_values(self: Any) -> Iterator[Any]:
+        for name in names:
+            value = getattr(self, name)
+            yield self.pose.new_empty(0, *value) if name == "grid" and value else value
+
+    @wraps(fill)
+    def construct(self: Any, *values: Any, **named: Any) -> None:
+        if len(values) == 1 and isinstance(values[0], map):
+            values, named = (), dict(zip(names, values[0], strict=True))
+            if named.get("grid") is not None:
+                named["grid"] = tuple(named["grid"].shape[1:])
+        fill(self, *values, **named)
+
+    cls.__iter__, cls.__init__ = list_values, construct
+    return cls
+
+
+@_gatherable
 @dataclass
 class Capsules:
     """A layer's capsules.
@@ -23,12 +51,16 @@ class Capsules:
         activation: ``(batch, capsules)``: how surely each entity is present.
         logits: Like ``activation``, on the real line, where the routing has them.
         grid: ``(rows, cols)`` if the capsules lie on a grid, in the order (type, row, col).
+        loss: ``(batch,)``: the sum of the routings' loss terms, in this layer and those below.
+        figures: By name, ``(batch,)``: what those routings want logged.
     """
 
     pose: Tensor
     activation: Tensor
     logits: Tensor | None = None
     grid: tuple[int, int] | None = None
+    loss: Tensor | None = None
+    figures: dict[str, Tensor] | None = None
 
 
 @dataclass
@@ -40,19 +72,32 @@ class Routed:
         activation: ``(batch, parent)``.
         couplings: ``(batch, child, parent)``, those that made ``pose``; None from the sweep.
         logits: Like ``activation``, on the real line, if the method defines them.
+        loss: A term for the trainer to add to the loss, already weighted. A scalar, or a tensor
+            with the batch on its first axis, of which the mean counts.
+        figures: By name, tensors like ``loss``. The trainer logs each one's mean over the epoch.
     """
 
     pose: Tensor
     activation: Tensor
     couplings: Tensor | None = None
     logits: Tensor | None = None
+    loss: Tensor | None = None
+    figures: dict[str, Tensor] | None = None
 
     @classmethod
-    def from_pose(cls, pose: Tensor, couplings: Tensor | None = None) -> "Routed":
+    def from_pose(
+        cls,
+        pose: Tensor,
+        couplings: Tensor | None = None,
+        *,
+        loss: Tensor | None = None,
+        figures: dict[str, Tensor] | None = None,
+    ) -> "Routed":
         """Return parents whose activations are their lengths."""
-        return cls(pose, length(pose).to(pose.dtype), couplings)
+        return cls(pose, length(pose).to(pose.dtype), couplings, loss=loss, figures=figures)
 
 
+@_gatherable
 @dataclass
 class Output:
     """What a model returns. A field is None if the model has no such thing.
@@ -63,12 +108,16 @@ class Output:
         reconstruction: Shaped as the network's input. In training with ``(batch, objects)``
             labels there is one per object, on a second axis.
         logits: Like ``scores``, on the real line.
+        loss: ``(batch,)``: the routings' loss terms. The trainer adds their mean to the loss.
+        figures: By name, ``(batch,)``: what the trainer logs.
     """
 
     scores: Tensor
     poses: Tensor | None = None
     reconstruction: Tensor | None = None
     logits: Tensor | None = None
+    loss: Tensor | None = None
+    figures: dict[str, Tensor] | None = None
 
 
 for _exchanged in (Capsules, Routed, Output):

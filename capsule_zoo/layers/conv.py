@@ -9,6 +9,7 @@ from capsule_zoo._base.errors import InputError, TooSmallError
 from capsule_zoo.contracts import Capsules, RoutingShape
 from capsule_zoo.functional import normalise, widened
 from capsule_zoo.layers.routed import RoutedLayer, as_capsules, compete_locally
+from capsule_zoo.layers.terms import carry_terms, join_capsules, take_terms
 from capsule_zoo.registry.components import Spec
 
 # Votes stored at once in inference on a CPU. Within the cache, routing is several times faster.
@@ -120,17 +121,17 @@ class ConvCapsules(RoutedLayer):
         windows = Windows(grid, self.kernel_size, self.stride, self.padding, children.pose.device)
         step = self._samples_at_once(children, windows.count)
         if step is None:
-            whole = self._route_windows(children.pose, children.activation, windows)
-            return Capsules(*whole, parents)
+            whole = self._route_windows(children.pose, children.activation, windows, parents)
+            return carry_terms(children, whole)
         pieces = zip(children.pose.split(step), children.activation.split(step), strict=True)
-        routed = [self._route_windows(pose, activation, windows) for pose, activation in pieces]
-        poses, activations, logits = zip(*routed, strict=True)
-        all_logits = None if logits[0] is None else torch.cat(logits)
-        return Capsules(torch.cat(poses), torch.cat(activations), all_logits, parents)
+        routed = [
+            self._route_windows(pose, activation, windows, parents) for pose, activation in pieces
+        ]
+        return carry_terms(children, join_capsules(routed))
 
     def _route_windows(
-        self, pose: Tensor, activation: Tensor, windows: Windows
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        self, pose: Tensor, activation: Tensor, windows: Windows, grid: tuple[int, int]
+    ) -> Capsules:
         seen = Capsules(windows.cut(pose), windows.cut(activation[..., None])[..., 0])
         across = self.routing.competition == "positions"
         routed = self._route(seen, self.weight, windows.compete if across else compete_locally)
@@ -139,7 +140,8 @@ class ConvCapsules(RoutedLayer):
             return values.unflatten(0, (-1, windows.count)).transpose(1, 2).flatten(1, 2)
 
         logits = None if routed.logits is None else by_type(routed.logits)
-        return by_type(routed.pose), by_type(routed.activation), logits
+        parents = Capsules(by_type(routed.pose), by_type(routed.activation), logits, grid)
+        return take_terms(routed, parents)
 
     def _samples_at_once(self, children: Capsules, positions: int) -> int | None:
         """Return how to divide the batch, or None where it must or may as well stay whole."""

@@ -8,6 +8,7 @@ from torch import Tensor
 from capsule_zoo._base.errors import InputError
 from capsule_zoo.contracts import Capsules, RoutingShape
 from capsule_zoo.layers.routed import RoutedLayer, as_capsules, compete_locally
+from capsule_zoo.layers.terms import carry_terms, take_terms
 from capsule_zoo.registry.components import Spec
 
 
@@ -74,7 +75,8 @@ class DenseCapsules(RoutedLayer):
             weight = weight[:, None].expand(-1, math.prod(self.grid), -1, -1, -1).flatten(0, 1)
             offsets = self._make_coordinates(*self.grid) if self.coordinates else None
         routed = self._route(children, weight, compete_locally, offsets)
-        return Capsules(routed.pose, routed.activation, routed.logits)
+        parents = Capsules(routed.pose, routed.activation, routed.logits)
+        return carry_terms(children, take_terms(routed, parents))
 
     def _make_coordinates(self, rows: int, cols: int) -> Tensor:
         """Return what coordinate addition adds to the votes of each child."""

@@ -59,10 +59,11 @@ class CapsuleNetwork(Model):
     def classify(self, primary: Capsules) -> Output:
         """Route primary capsules to the classes."""
         classes: Capsules = self.layers(primary)
-        if self.head is None:
-            return Output(classes.activation, classes.pose, logits=classes.logits)
-        logits = self.head(classes.pose).squeeze(-1)
-        return Output(logits.softmax(dim=1), classes.pose, logits=logits)
+        scores, logits = classes.activation, classes.logits
+        if self.head is not None:
+            logits = self.head(classes.pose).squeeze(-1)
+            scores = logits.softmax(dim=1)
+        return Output(scores, classes.pose, None, logits, classes.loss, classes.figures)
 
     def decode(self, poses: Tensor, labels: Tensor) -> Tensor | None:
         """Rebuild the input from one class's pose, or each of ``(batch, objects)`` in turn.
@@ -77,7 +78,7 @@ class CapsuleNetwork(Model):
 
     @property
     def can_scan(self) -> bool:
-        return self.frontend.slidable
+        return self.frontend.slidable and self.primary.conv.padding in ((0, 0), "valid")
 
     def scan(self, features: Tensor) -> Tensor:
         rows = features.shape[2] - self.input_shape[1] + 1
@@ -104,7 +105,7 @@ class CapsuleNetwork(Model):
 
     def _view_windows(self, field: Tensor, grid: tuple[int, int], rows: int, cols: int) -> Tensor:
         """View a tile's capsules as those that each of its windows would have, without a copy."""
-        stride = self.primary.conv.stride[0]
+        down, across = self.primary.conv.stride
         tile = rearrange(field, "(t h w) d -> t h w d", h=grid[0], w=grid[1])
         windows = tile.unfold(1, grid[0] - rows + 1, 1).unfold(2, grid[1] - cols + 1, 1)
-        return rearrange(windows[..., ::stride, ::stride], "t r c d h w -> r c t h w d")
+        return rearrange(windows[..., ::down, ::across], "t r c d h w -> r c t h w d")
