@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from capsule_zoo.workflows.explain import explain as explain
     from capsule_zoo.workflows.export import export_onnx as export_onnx
     from capsule_zoo.workflows.predict import predict as predict
+    from capsule_zoo.workflows.sample import sample as sample
     from capsule_zoo.workflows.train import train as train
 
 __version__ = "0.1.0"

@@ -114,6 +114,14 @@ def pixel_area(scene: Scene) -> float | None:
 
     It is None where the scene's units are unknown, or its pixels differ in area by over 5%.
     """
+    rows, cols, _ = scene.shape
+    pixels = np.array([(0.5, 0.5), (0, 0), (1, 0), (0, 1), (1, 1)]) * (cols - 1, rows - 1)
+    areas = measure_pixels(scene, pixels)
+    return float(areas[0]) if areas is not None and np.ptp(areas) < _MAX_SPREAD * areas[0] else None
+
+
+def measure_pixels(scene: Scene, pixels: Points) -> NDArray[np.float64] | None:
+    """Return the square metres of ground in the pixels at (n, 2) column, row, if that is known."""
     _, x_col, x_row, _, y_col, y_row = scene.transform or (0,) * 6
     nominal = float(abs(x_col * y_row - x_row * y_col))
     if scene.transform is None or not 0 < nominal < np.inf:
@@ -122,16 +130,14 @@ def pixel_area(scene: Scene) -> float | None:
         info = scene.envi_georeference.get("map info", "").lower()
         units = re.search(r"units\s*=\s*(\w+)", info)
         in_metres = units[1] == "meters" if units else info.lstrip().startswith("utm")
-        return nominal if in_metres else None
+        return np.full(len(pixels), nominal) if in_metres else None
     try:
         crs = parse_crs(scene.crs, scene.source)
     except InputError:
         return None
-    rows, cols, _ = scene.shape
-    pixels = np.array([(0.5, 0.5), (0, 0), (1, 0), (0, 1), (1, 1)]) * (cols - 1, rows - 1)
     midpoints = np.array([(0, 0.5), (1, 0.5), (0.5, 0), (0.5, 1)])[:, None] + pixels
     points = apply_transform(scene.transform, midpoints.reshape(-1, 2))
-    if crs.is_geographic and not could_be_degrees(points):
+    if crs.is_geographic and not could_be_degrees(points.round(6)):
         return None
     in_space = reproject(np.pad(points, ((0, 0), (0, 1))), crs, _EARTH_CENTRED_METRES)
     if not np.isfinite(in_space).all():
@@ -141,5 +147,5 @@ def pixel_area(scene: Scene) -> float | None:
     if crs.is_projected:
         nominal *= crs.linear_units_factor[1] ** 2
         if np.allclose(areas, nominal, rtol=_TRUE_SCALE, atol=0):
-            return nominal
-    return float(areas[0]) if np.ptp(areas) < _MAX_SPREAD * areas[0] else None
+            return np.full(len(pixels), nominal)
+    return np.asarray(areas)

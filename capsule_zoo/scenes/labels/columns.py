@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from capsule_zoo._base.errors import InputError, notice
+from capsule_zoo._base.files import WRITER
 from capsule_zoo._base.numbers import could_be_thousands, parse_number
 from capsule_zoo.scenes.io.reader import match_key
 from capsule_zoo.scenes.labels.classes import (
@@ -74,12 +75,7 @@ def read_classes(
 
     Only in a table of the whole map is it plain that a class of 0 means unlabelled.
     """
-    columns = [_Column(title, cells, decimal) for title, cells in attributes.items()]
-    titled = dict(zip(attributes, columns, strict=True))
-    chosen = titled[match_key(path, titled, key, "--labels-key")] if key else _choose(path, columns)
-    if not chosen.distinct:
-        raise InputError(f"{path}: '{chosen.title}' is empty. Pick another with --labels-key.")
-    partner = _find_partner(path, columns, chosen, known, is_asked=key is not None)
+    chosen, partner = find_class_columns(path, attributes, key, known, decimal)
     numbers, names = (partner, chosen) if chosen.is_text else (chosen, partner)
     if names and any(re.search("[\udc80-\udcff]", name) for name in names.spellings):
         raise InputError(
@@ -100,6 +96,35 @@ def read_classes(
     if blank := int((classes.ids == 0).sum()):
         notice(f"{path}: {blank} of its entries are unlabelled: '{chosen.title}' is blank or 0.")
     return classes
+
+
+def find_class_columns(
+    path: Path,
+    attributes: Mapping[str, Sequence[str]],
+    key: str | None,
+    known: Mapping[int, str],
+    decimal: str | None,
+) -> tuple[_Column, _Column | None]:
+    """Return the column of classes, and any that gives ids to its names or names to its ids."""
+    is_sample = any(list_designs(attributes))
+    columns = {title: _Column(title, cells, decimal) for title, cells in attributes.items()}
+    if key or is_sample:
+        chosen = columns[match_key(path, columns, key or "class", "--labels-key")]
+    else:
+        chosen = _choose(path, list(columns.values()))
+    if not chosen.distinct:
+        advice = "Fill it in and save the file, or pick another" if is_sample else "Pick another"
+        raise InputError(f"{path}: '{chosen.title}' is empty. {advice} with --labels-key.")
+    if is_sample:  # Its strata and weights may pair with the classes, and are not their ids.
+        return chosen, None
+    return chosen, _find_partner(path, list(columns.values()), chosen, known, key is not None)
+
+
+def list_designs(attributes: Mapping[str, Sequence[str]]) -> list[str]:
+    """Return how ``capsule-zoo sample`` says it chose each record; empty text for any other."""
+    titled = {simplify_title(title): cells for title, cells in attributes.items()}
+    cells = map(fold_name, titled.get("design", ()))
+    return [cell.removeprefix(WRITER).strip() if cell.startswith(WRITER) else "" for cell in cells]
 
 
 def _sort_key(name: str) -> tuple[str, str]:

@@ -84,7 +84,7 @@ def _find_positions(header: list[str]) -> dict[str, tuple[int, int]]:
     return found
 
 
-def _parse_table(path: Path, text: str) -> Table:
+def parse_table(path: Path, text: str) -> Table:
     """Find the header and the delimiter. A table of bare numbers has an empty header."""
     lines = text.split("\n")
     starts = [number for number, line in enumerate(lines) if line.strip(" \t,;|")][:100]
@@ -146,6 +146,11 @@ def _keep_points(path: Path, header: list[str], rows: Rows) -> Rows:
     return kept
 
 
+def is_envi_regions(text: str) -> bool:
+    """Say whether a text is ENVI's export of regions of interest."""
+    return bool(re.search(r"(?im)^; *(ENVI Output of ROIs|Number of ROIs)", text[:2000]))
+
+
 def _parse_regions(path: Path, text: str, grid: tuple[int, ...]) -> tuple[Table, list[str]]:
     """Return the points of ENVI's export of regions of interest, and each one's region."""
     names = [name.strip() for name in re.findall(r"(?im)^\s*; *ROI name:(.*)", text)]
@@ -176,13 +181,13 @@ def read_points(path: Path, scene: Scene, options: ReadOptions) -> LabelMap:
     if options.index_base not in (None, 0, 1):
         raise InputError(f"--index-base {options.index_base}: give 0 or 1.")
     text, grid = read_text(path), scene.shape[:2]
-    if re.search(r"(?im)^; *(ENVI Output of ROIs|Number of ROIs)", text[:2000]):
+    if is_envi_regions(text):
         table, regions = _parse_regions(path, text, grid)
         classes = number_names(path, regions, list(dict.fromkeys(regions)), scene.class_names)
         if options.index_base is None:  # ENVI's X and Y count from 1, and its File X from 0.
             options = replace(options, index_base=int("index" not in _find_positions(table.header)))
     else:
-        table = _parse_table(path, text)
+        table = parse_table(path, text)
         if not table.header:
             if set(map(len, table.rows.values())) != {3} or (len(table.rows), 3) == grid:
                 return _read_grid(table, grid)
@@ -193,7 +198,7 @@ def read_points(path: Path, scene: Scene, options: ReadOptions) -> LabelMap:
                     "a first line, row,col,class or x,y,class."
                 )
         classes = _read_attributes(table, scene, options.labels_key)
-    pixels = _locate_points(table, scene, options)
+    pixels = locate_points(table, scene, options)
     on_scene = _is_inside(pixels, scene)
     if not on_scene.all():
         notice(f"{path}: {(~on_scene).sum()} of its {len(pixels)} points lie outside the scene.")
@@ -210,13 +215,18 @@ def _is_inside(pixels: Points, scene: Scene) -> NDArray[np.bool_]:
     return np.asarray(((pixels >= 0) & (pixels < scene.shape[1::-1])).all(axis=1))
 
 
-def _read_attributes(table: Table, scene: Scene, key: str | None) -> LabelMap:
+def list_attributes(table: Table) -> tuple[dict[str, list[str]], str | None]:
+    """Return the columns that are no positions, and the decimal mark that the positions show."""
     placing = {index for pair in _find_positions(table.header).values() for index in pair}
     attributes: dict[str, list[str]] = {}
     for index, name in enumerate(table.header):
         if name and index not in placing:
             attributes[f"{name} {index + 1}" if name in attributes else name] = table.column(index)
-    decimal = table.find_decimal_mark(placing)
+    return attributes, table.find_decimal_mark(placing)
+
+
+def _read_attributes(table: Table, scene: Scene, key: str | None) -> LabelMap:
+    attributes, decimal = list_attributes(table)
     is_whole_map = len(table.rows) == scene.shape[0] * scene.shape[1]
     return read_classes(table.path, attributes, key, scene.class_names, decimal, is_whole_map)
 
@@ -232,7 +242,7 @@ def _read_grid(table: Table, grid: tuple[int, int]) -> LabelMap:
     return LabelMap(check_ids(table.path, np.array(values), {}))
 
 
-def _locate_points(table: Table, scene: Scene, options: ReadOptions) -> Points:
+def locate_points(table: Table, scene: Scene, options: ReadOptions) -> Points:
     """Return each point as (column, row). All readings that fit the scene must agree."""
     positions = _find_positions(table.header)
     if options.labels_crs is not None and len(positions) > 1:

@@ -8,7 +8,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,6 +33,15 @@ _OFFLINE = {
 }
 
 
+class Layer(NamedTuple):
+    """Shapes as GeoJSON, their attributes as text, the one named by the user, and their system."""
+
+    geometries: list[Any]
+    attributes: dict[str, list[str]]
+    key: str | None
+    crs: str | None
+
+
 def is_vector_file(path: Path) -> bool:
     """Say whether a file that holds no raster is for GDAL to read, and not a table."""
     if path.is_dir() or path.suffix.lower() in (".mif", ".dxf", ".gmt"):
@@ -46,12 +55,13 @@ def read_vectors(path: Path, scene: Scene, options: ReadOptions) -> LabelMap:
     """Label each pixel whose centre is inside a polygon, or that lies under a point."""
     from rasterio.features import rasterize
 
-    with _offline(), warnings.catch_warnings(action="ignore"):
-        geometries, classes, crs = _read_layer(path, options.labels_key or "", scene)
+    geometries, attributes, key, crs = read_layer(path, options.labels_key or "")
+    classes = read_classes(path, attributes, key, scene.class_names)
     labelled = np.flatnonzero(classes.ids)[np.argsort(classes.ids[classes.ids > 0])].tolist()
-    vertices = {index: list(_list_vertices(geometries[index])) for index in labelled}
+    vertices = {index: list(list_vertices(geometries[index])) for index in labelled}
     points = np.array([vertex for part in vertices.values() for vertex in part]).reshape(-1, 2)
-    pixels, shapes = iter(_place(path, points, options.labels_crs or crs, scene).tolist()), []
+    pixels = iter(place_vertices(path, points, options.labels_crs or crs, scene).tolist())
+    shapes = []
     for index, part in vertices.items():
         # A centre on a shared edge goes to one side, so that neighbours never dispute it.
         nudge = 1e-7 if part and "Point" not in geometries[index]["type"] else 0
@@ -70,17 +80,19 @@ def read_vectors(path: Path, scene: Scene, options: ReadOptions) -> LabelMap:
     return drop_disputed(path, classes, ids[lowest], ids[highest])
 
 
-def _list_vertices(node: Any) -> Iterator[list[float]]:
+def list_vertices(node: Any) -> Iterator[list[float]]:
+    """Yield the very lists that hold a GeoJSON geometry's coordinates."""
     if isinstance(node, dict):
         node = node.get("coordinates") or node.get("geometries")
     if node and isinstance(node[0], float | int):
         yield node
     else:
         for part in node or ():
-            yield from _list_vertices(part)
+            yield from list_vertices(part)
 
 
-def _place(path: Path, points: Points, crs: str | None, scene: Scene) -> Points:
+def place_vertices(path: Path, points: Points, crs: str | None, scene: Scene) -> Points:
+    """Return a layer's coordinates as (column, row) on the scene."""
     is_degrees = could_be_degrees(points)
     if crs is None and is_degrees and (scene.crs or not scene.transform):
         crs = LONGITUDE_LATITUDE
@@ -97,8 +109,13 @@ def _place(path: Path, points: Points, crs: str | None, scene: Scene) -> Points:
     return points * (1, -1) if points[:, 1].sum() < 0 else points
 
 
-def _read_layer(path: Path, key: str, scene: Scene) -> tuple[list[Any], LabelMap, str | None]:
-    """Return the shapes, classes and system of the only layer, or the one in LAYER/PROPERTY."""
+def read_layer(path: Path, key: str) -> Layer:
+    """Return the only layer, or the one that ``key`` names as LAYER/PROPERTY."""
+    with _offline(), warnings.catch_warnings(action="ignore"):
+        return _read_layer(path, key)
+
+
+def _read_layer(path: Path, key: str) -> Layer:
     import pyogrio
 
     source = _find_source(path)
@@ -130,10 +147,9 @@ def _read_layer(path: Path, key: str, scene: Scene) -> tuple[list[Any], LabelMap
             cells = [cell.encode("latin-1").decode("utf-8", "surrogateescape") for cell in cells]
         attributes[title] = cells
     key = key.removeprefix(f"{names[0]}/")
-    classes = read_classes(path, attributes, key or None, scene.class_names)
     is_default = info["driver"].startswith("GeoJSON") and not re.search(rb'"crs"\s*:\s*\{', source)
     geometries = [feature["geometry"] for feature in json.loads(text.getvalue())["features"]]
-    return geometries, classes, None if is_default else meta["crs"]
+    return Layer(geometries, attributes, key or None, None if is_default else meta["crs"])
 
 
 def _find_source(path: Path) -> Any:

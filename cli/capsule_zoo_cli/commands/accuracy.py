@@ -1,0 +1,55 @@
+"""``sample``: the points by which a map is judged."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+import capsule_zoo as cz
+from capsule_zoo._base.text import percent
+from capsule_zoo_cli import options as shared
+from capsule_zoo_cli.commands import runs
+from capsule_zoo_cli.console import call_with_progress, offer_json, print_table, say
+from capsule_zoo_cli.declaring import Commands, argument, in_panel, option
+
+commands = Commands("Train and use")
+
+_RUN_OR_MAP = argument("run", "A run folder, or any tool's classified raster.", Path)
+_NODATA = option("--nodata", "VALUE", "A classified raster's value for no data.", float)
+
+
+@commands.add(
+    "sample",
+    _RUN_OR_MAP,
+    option("--out", "FILE", "A .gpkg or .csv to fill in; default sample.gpkg.", Path),
+    option("--seed", "N", "Seeds the draw.", int),
+    _NODATA,
+    *in_panel(
+        "Size of the sample",
+        option("--standard-error", "P%", "The target for overall accuracy; default 2%."),
+        option("--expected-accuracy", "P%", "A guess at it. The default, 50%, suits any map."),
+        option("--points", "N", "Draw so many, in place of a target.", int),
+        option("--per-class", "N", "The least for each class; default 50.", int),
+    ),
+    *runs._CUBE,
+    *runs._CLASSIFYING,
+    *shared.OUTPUT,
+)
+def sample(**arguments: Any) -> None:
+    """Draw random points to label, from which a map's accuracy and areas are estimated."""
+    result = call_with_progress(cz.sample, runs._fold_refiner_options(arguments))
+    offer_json(result)
+    rows = [
+        (row["id"], row["name"], f"{row['pixels']:,}", percent(row["share"]), f"{row['points']:,}")
+        for row in result["strata"]
+    ]
+    print_table(("Id", "Class", "Pixels", "Share %", "Points"), rows, text_columns=2)
+    say(
+        f"Saved {result['points']:,} points as {result['out']}. If the map is "
+        f"{result['expected_accuracy']:.0%} right, they measure that with a standard error of "
+        f"{result['standard_error']:.1%}."
+    )
+    say("Type each point's true class, by name or id, under 'class'. Then run:")
+    words = ["capsule-zoo", "evaluate", arguments["run"], "--labels", result["out"]]
+    for name in ("data", "refiner", "nodata"):
+        words += [f"--{name}", arguments[name]] if name in arguments else []
+    say(shlex.join(map(str, words)))
