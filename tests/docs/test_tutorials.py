@@ -66,7 +66,7 @@ def test_researcher(follow):
 
 @pytest.mark.exhaustive
 def test_analyst(follow):
-    assert "Area (ha)" in follow("tutorial-analyst.md")
+    assert "Counted ha" in follow("tutorial-analyst.md")
     with rasterio.open("field.tif") as cube, rasterio.open("classes.tif") as classes:
         assert (classes.crs, classes.transform) == (cube.crs, cube.transform)
         points = np.loadtxt("points.csv", str, delimiter=",", skiprows=1)

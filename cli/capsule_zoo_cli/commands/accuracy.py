@@ -9,7 +9,7 @@ from capsule_zoo._base.text import percent
 from capsule_zoo_cli import options as shared
 from capsule_zoo_cli.commands import runs
 from capsule_zoo_cli.console import call_with_progress, offer_json, print_table, say
-from capsule_zoo_cli.declaring import Commands, argument, in_panel, option
+from capsule_zoo_cli.declaring import Commands, argument, in_panel, option, switch
 
 commands = Commands("Train and use")
 
@@ -30,13 +30,13 @@ _NODATA = option("--nodata", "VALUE", "A classified raster's value for no data."
         option("--points", "N", "Draw so many, in place of a target.", int),
         option("--per-class", "N", "The least for each class; default 50.", int),
     ),
-    *runs._CUBE,
-    *runs._CLASSIFYING,
+    *runs.CUBE,
+    *runs.CLASSIFYING,
     *shared.OUTPUT,
 )
 def sample(**arguments: Any) -> None:
     """Draw random points to label, from which a map's accuracy and areas are estimated."""
-    result = call_with_progress(cz.sample, runs._fold_refiner_options(arguments))
+    result = call_with_progress(cz.sample, runs.fold_refiner_options(arguments))
     offer_json(result)
     rows = [
         (row["id"], row["name"], f"{row['pixels']:,}", percent(row["share"]), f"{row['points']:,}")
@@ -53,3 +53,21 @@ def sample(**arguments: Any) -> None:
     for name in ("data", "refiner", "nodata"):
         words += [f"--{name}", arguments[name]] if name in arguments else []
     say(shlex.join(map(str, words)))
+
+
+@commands.add(
+    "evaluate",
+    _RUN_OR_MAP,
+    switch("--assume-unseen", "Do not look for training samples in --data."),
+    *runs.DATA,
+    *runs.CLASSIFYING,
+    shared.JSON,
+)
+def evaluate(**arguments: Any) -> None:
+    """Test a saved run, on its own test set or on other data."""
+    metrics = call_with_progress(cz.evaluate, runs.fold_refiner_options(arguments))
+    offer_json(metrics)
+    runs.print_metrics(metrics)
+    for key, why in (("trained_on", "were trained on"), ("no_data", "have no data")):
+        if count := metrics["left_out"][key]:
+            say(f"Not scored: {count:,} labelled samples that {why}.")

@@ -16,13 +16,13 @@ from capsule_zoo_cli.declaring import Commands, argument, in_panel, option, swit
 
 commands = Commands("Train and use")
 
-_DATA = (shared.DATA, shared.DATA_DIR, *shared.READING_LABELS, *shared.READING_CUBE)
+DATA = (shared.DATA, shared.DATA_DIR, *shared.READING_LABELS, *shared.READING_CUBE)
 _RECIPE = (*shared.SPLITTING, shared.MODEL, *shared.PARTS, shared.REFINER, *shared.TRAINING)
 _MACHINE = (shared.DEVICE, shared.BACKEND, shared.DEVICES)
-_RUN_OPTIONS = (*_DATA, *_RECIPE, *_MACHINE, *shared.OUTPUT)
+_RUN_OPTIONS = (*DATA, *_RECIPE, *_MACHINE, *shared.OUTPUT)
 _RUN = argument("run", "A run folder, or its model.safetensors.", Path)
-_CUBE = (shared.DATA, shared.DATA_DIR, *shared.READING_CUBE)
-_CLASSIFYING = (
+CUBE = (shared.DATA, shared.DATA_DIR, *shared.READING_CUBE)
+CLASSIFYING = (
     switch("--allow-unfamiliar", "Go on even if the spectra lie far from the training scene's."),
     shared.REFINER,
     *in_panel("Components", shared.set_option("A refiner's option, such as refiner.radius=4")),
@@ -91,37 +91,19 @@ def compare(vary: Sequence[str] = (), **arguments: Any) -> None:
 
 
 @commands.add(
-    "evaluate",
-    _RUN,
-    switch("--assume-unseen", "Do not look for training samples in --data."),
-    *_DATA,
-    *_CLASSIFYING,
-    shared.JSON,
-)
-def evaluate(**arguments: Any) -> None:
-    """Test a saved run, on its own test set or on other data."""
-    metrics = call_with_progress(cz.evaluate, _fold_refiner_options(arguments))
-    offer_json(metrics)
-    print_metrics(metrics)
-    for key, why in (("trained_on", "were trained on"), ("no_data", "have no data")):
-        if count := metrics["left_out"][key]:
-            say(f"Not scored: {count:,} labelled samples that {why}.")
-
-
-@commands.add(
     "predict",
     _RUN,
     option("--out", "FILE", "A .tif .hdr .h5 .npy or .png map; .csv for images.", default=...),
     option("--confidence", "FILE", "Also write every class's score.", Path),
     switch("--patchwise", "Turn whole-scene inference off."),
-    *_CUBE,
-    *_CLASSIFYING,
+    *CUBE,
+    *CLASSIFYING,
     shared.DEVICES,
     *shared.OUTPUT,
 )
 def predict(**arguments: Any) -> None:
     """Give a class to every pixel of a scene, or to every image."""
-    summary = call_with_progress(cz.predict, _fold_refiner_options(arguments))
+    summary = call_with_progress(cz.predict, fold_refiner_options(arguments))
     if not summary:  # Another process of the job prints it.
         return
     offer_json(summary)
@@ -134,12 +116,14 @@ def predict(**arguments: Any) -> None:
         + ([f"{row['area_m2'] / 1e4:,.2f}"] if has_area else [])
         for row in classes
     ]
-    header = ["Id", "Class", unit.capitalize(), "Share %"] + ["Area (ha)"] * has_area
+    header = ["Id", "Class", unit.capitalize(), "Share %"] + ["Counted ha"] * has_area
     print_table(header, rows, text_columns=2)
     if summary.get("no_data"):
         say(f"Pixels without data, which hold 0: {summary['no_data']:,}")
     if unit == "pixels" and not has_area:
-        say("Areas are not shown, as the scene gives no single pixel size on the ground.")
+        say("Hectares are not shown, as the scene gives no single pixel size on the ground.")
+    if unit == "pixels":
+        say("These are pixel counts, with the map's errors. For areas, see capsule-zoo sample.")
     say(f"Saved as {summary['out']}")
 
 
@@ -155,7 +139,7 @@ def predict(**arguments: Any) -> None:
         list[str],
         name="samples",
     ),
-    *_CUBE,
+    *CUBE,
     *shared.OUTPUT,
 )
 def explain(**arguments: Any) -> None:
@@ -182,7 +166,7 @@ def export(**arguments: Any) -> None:
     say(f"onnxruntime agrees with PyTorch to {result['difference']:.0e}. Saved as {result['out']}")
 
 
-def _fold_refiner_options(arguments: dict[str, Any]) -> dict[str, Any]:
+def fold_refiner_options(arguments: dict[str, Any]) -> dict[str, Any]:
     """Make ``--set`` part of ``refiner``: all else about a saved run is fixed."""
     sections = sections_from(arguments.pop("options", {}))
     if others := sorted(set(sections) - {"refiner"}):
