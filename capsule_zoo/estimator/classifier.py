@@ -15,6 +15,7 @@ from capsule_zoo._base.errors import InputError
 from capsule_zoo._base.files import StrPath
 from capsule_zoo.contracts import InputShape
 from capsule_zoo.estimator.layouts import ImageLayout, PixelLayout
+from capsule_zoo.kernels.arithmetic import full_float32
 from capsule_zoo.registry import SLOTS
 from capsule_zoo.registry.components import Spec
 from capsule_zoo.registry.config import Sections, merge, sections_from
@@ -84,7 +85,7 @@ class CapsuleClassifier(ClassifierMixin, BaseEstimator):
         request = RunRequest(sections, Source(data), train)
         world = World(choose_device(train.device))
         self.layout_: ImageLayout | PixelLayout
-        with own_randomness(world.device):
+        with own_randomness(world.device), full_float32():
             if self.scene is None:
                 blueprint = request.choose_model("image", world.device)
                 layout = ImageLayout.fit(samples, self.image_shape)
@@ -103,6 +104,7 @@ class CapsuleClassifier(ClassifierMixin, BaseEstimator):
         best = self.predict_proba(X).argmax(axis=1)
         return self.classes_[best]
 
+    @full_float32()
     def predict_proba(self, X: ArrayLike) -> NDArray[np.float64]:
         """Return the scores divided by their sum. They rank well, but are not calibrated."""
         check_is_fitted(self, "model_")

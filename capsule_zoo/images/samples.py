@@ -158,7 +158,7 @@ class ImageSamples:
 
     def order(self) -> Tensor:
         """Return every index once, shuffled."""
-        return torch.randperm(len(self), device=self._images.device)
+        return torch.randperm(len(self)).to(self._images.device)
 
     def batch(self, indices: Tensor, *, augment: bool) -> Batch:
         """Return those images in [0, 1]; without ``augment``, exactly as they are tested."""

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from capsule_zoo.kernels.arithmetic import allows_tf32
 from capsule_zoo.kernels.normalisers import NORMALISERS, normalise
 from capsule_zoo.kernels.sweep import Sweep
-from capsule_zoo.kernels.triton_sweep import allows_tf32
 
 PASSES = 3
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from capsule_zoo._base.errors import InputError
+from capsule_zoo.kernels.arithmetic import allows_tf32
 from capsule_zoo.kernels.normalisers import NORMALISERS
 
 _TENSOR_CORE_SIDE = 16  # the least size of a matrix product's every axis
@@ -23,15 +24,6 @@ def _pad_to_power(size: int) -> int:
     while power < size:
         power *= 2
     return power
-
-
-def allows_tf32() -> bool:
-    """Say whether the user lets torch round float32 matrix products to TF32."""
-    matmul = torch.backends.cuda.matmul
-    # Where the newer setting exists and has been used, reading the older one is an error.
-    if hasattr(matmul, "fp32_precision"):
-        return bool(matmul.fp32_precision == "tf32")
-    return bool(matmul.allow_tf32)
 
 
 def shape_obstacle(weight_shape: Sequence[int]) -> str:

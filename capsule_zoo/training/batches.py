@@ -32,7 +32,10 @@ class Samples(Protocol):
         """Return the number of distinct samples; ``batch`` takes indices below it."""
 
     def order(self) -> Tensor:
-        """Return one epoch's indices, on the device, always equally many. They may repeat."""
+        """Return one epoch's indices, on the device, always equally many. They may repeat.
+
+        They are drawn on the CPU, so that a run resumed on another device finishes the same epoch.
+        """
 
     def batch(self, indices: Tensor, *, augment: bool) -> Batch:
         """Return those samples, without waiting for the device."""

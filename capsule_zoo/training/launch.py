@@ -7,8 +7,9 @@ import pkgutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
@@ -19,12 +20,15 @@ import torch
 from torch import distributed as dist
 
 from capsule_zoo._base.errors import InputError, RunError, logger
+from capsule_zoo.kernels.arithmetic import full_float32, repeatable
 from capsule_zoo.registry import LOCAL
 from capsule_zoo.training.world import World, choose_device
 
 # The others wait this long while the main process downloads, audits or refines a large scene.
 _PATIENCE = timedelta(hours=2)
 _MEETING = "CAPSULE_ZOO_MEETING"
+
+Workers = Sequence[subprocess.Popen[bytes]]
 
 
 @contextmanager
@@ -47,13 +51,15 @@ def join_processes(device: str, devices: int | None, job: partial[Any]) -> Itera
             stack.enter_context(_form_group(world, os.environ.get(_MEETING)))
         elif devices is not None and devices > 1:
             world = World(choose_device(device, processes=devices), 0, devices)
-            meeting = stack.enter_context(_start_workers(devices, job))
+            meeting, workers = stack.enter_context(_start_workers(devices, job))
             stack.enter_context(_form_group(world, meeting))
+            stack.enter_context(_watch_workers(workers))
         else:
             world = World(choose_device(device))
         if world.device.type == "cuda":
             stack.enter_context(torch.cuda.device(world.device))
-        yield world
+        with full_float32(), repeatable(world.device):
+            yield world
 
 
 def require_shareable(config: Mapping[str, Any]) -> None:
@@ -86,9 +92,11 @@ def _form_group(world: World, meeting: str | None) -> Iterator[None]:
         )
     if not world.is_main:
         logger.setLevel(logging.ERROR)
+    finished = False
     try:
         yield
         world.largest(0)
+        finished = True
     except RuntimeError as error:
         lost = isinstance(error, dist.DistError) or "gloo" in str(error).lower()
         if not lost or isinstance(error, RunError):
@@ -98,15 +106,48 @@ def _form_group(world: World, meeting: str | None) -> Iterator[None]:
     finally:
         logger.setLevel(level)
         if owned:
+            if not finished:
+                _abort_messages()
             # Gloo's threads need the GIL to free the last message's tensors, and cannot be awaited.
             # Going on at once can deadlock the group's destructor, or abort the interpreter's exit.
             time.sleep(0.2)
             dist.destroy_process_group()
 
 
+def _abort_messages() -> None:
+    """NCCL cannot tell that a peer is gone. It waits for it, even when the group is destroyed."""
+    if dist.group.WORLD is not None:
+        dist.group.WORLD.abort()
+
+
 @contextmanager
-def _start_workers(size: int, job: partial[Any]) -> Iterator[str]:
-    """Start ranks 1 and up on this machine, and yield the folder in which all of them meet."""
+def _watch_workers(workers: Workers) -> Iterator[None]:
+    """Free this process from any message that a dead worker will never answer."""
+    over = threading.Event()
+
+    def watch() -> None:
+        while not over.wait(0.5):
+            if any(worker.poll() for worker in workers):
+                _abort_messages()
+                return
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        over.set()
+        watcher.join()
+
+
+def _exit_with_main_process() -> None:
+    os.read(sys.stdin.fileno(), 1)  # It writes nothing, and its death closes the pipe.
+    os._exit(1)
+
+
+@contextmanager
+def _start_workers(size: int, job: partial[Any]) -> Iterator[tuple[str, Workers]]:
+    """Start ranks 1 and up on this machine. Yield the folder in which all meet, and them."""
     threads = torch.get_num_threads()
     share = max(1, threads // size)
     with tempfile.TemporaryDirectory(prefix="capsule-zoo-") as meeting, ExitStack() as stack:
@@ -122,9 +163,14 @@ def _start_workers(size: int, job: partial[Any]) -> Iterator[str]:
             environment = os.environ | {name: str(value) for name, value in own.items()}
             # In a session of its own, a worker leaves Ctrl-C to the main process.
             worker = subprocess.Popen(
-                command, env=environment, stdout=log, stderr=log, start_new_session=True
+                command,
+                env=environment,
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
             )
-            stack.callback(worker.wait)
+            stack.enter_context(worker)
             stack.callback(worker.kill)
             workers.append(worker)
         stack.callback(torch.set_num_threads, threads)
@@ -134,7 +180,7 @@ def _start_workers(size: int, job: partial[Any]) -> Iterator[str]:
                 if any(worker.poll() is not None for worker in workers):
                     raise RunError("A worker process could not start.")
                 time.sleep(0.05)
-            yield meeting
+            yield meeting, workers
         except RunError as error:
             said = log_path.read_text(errors="replace").strip().splitlines()
             if said and any(worker.poll() for worker in workers):
@@ -143,5 +189,6 @@ def _start_workers(size: int, job: partial[Any]) -> Iterator[str]:
 
 
 if __name__ == "__main__":  # Ranks 1 and up of --devices N make the main process's call.
+    threading.Thread(target=_exit_with_main_process, daemon=True).start()
     name, positional, keywords = json.loads(Path(sys.argv[1]).read_text())
     pkgutil.resolve_name(name)(*positional, **keywords)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from capsule_zoo._base.errors import RunError
 from capsule_zoo._base.progress import Progress, silent
+from capsule_zoo.kernels.arithmetic import full_float32, repeatable
 from capsule_zoo.models.model import Model
 from capsule_zoo.training.batches import Samples
 from capsule_zoo.training.interrupts import Interrupted, defer_signals
@@ -67,7 +68,7 @@ class Trainer:
         """Train to the end, from ``state`` if given, and leave the network in evaluation mode."""
         if state is not None:
             self._restore(state)
-        with defer_signals() as read_signal:
+        with full_float32(), repeatable(self.world.device), defer_signals() as read_signal:
             while len(self.history) < self.settings.epochs and not self._is_out_of_patience():
                 rate = self._run_epoch(samples, read_signal)
                 self._finish_epoch(rate, validation)

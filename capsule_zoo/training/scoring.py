@@ -5,6 +5,7 @@ from torch import Tensor
 
 from capsule_zoo._base.errors import RunError
 from capsule_zoo._base.progress import Progress, silent
+from capsule_zoo.kernels.arithmetic import full_float32
 from capsule_zoo.models.model import Model
 from capsule_zoo.training.batches import Samples
 from capsule_zoo.training.step import count_correct
@@ -19,6 +20,7 @@ _ROUNDING = 1e-6
 
 
 @torch.no_grad()
+@full_float32()
 def score_samples(
     network: Model, samples: Samples, world: World, progress: Progress = silent, stage: str = ""
 ) -> Tensor:

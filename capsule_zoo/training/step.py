@@ -1,7 +1,7 @@
 """One optimisation step: the loss, the optimiser and its schedule."""
 
 import math
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -16,6 +16,12 @@ from capsule_zoo.training.world import World
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+def use_precision(precision: str, device: torch.device) -> AbstractContextManager[object]:
+    """Return the autocast under which a training's forward pass runs."""
+    half = _HALF_TYPES.get(precision)
+    return torch.autocast(device.type, half) if half else nullcontext()
+
+
 class _Objective(nn.Module):
     """The network with its loss, so that DistributedDataParallel sees a loss's parameters used."""
 
@@ -26,8 +32,7 @@ class _Objective(nn.Module):
         self.run = torch.compile(network.forward) if settings.compile else network.__call__
 
     def forward(self, batch: Batch, progress: float) -> tuple[Tensor, Tensor]:
-        half = _HALF_TYPES.get(self.settings.precision)
-        with torch.autocast(batch.inputs.device.type, half) if half else nullcontext():
+        with use_precision(self.settings.precision, batch.inputs.device):
             output = self.run(batch.inputs, batch.labels)
         loss = self.network.loss(output, batch.labels, progress)
         if output.reconstruction is not None:

@@ -15,6 +15,7 @@ from capsule_zoo.models.model import Model
 from capsule_zoo.models.summary import count_parameters
 from capsule_zoo.training.batches import Samples
 from capsule_zoo.training.settings import TrainSettings
+from capsule_zoo.training.step import use_precision
 from capsule_zoo.training.world import World
 
 
@@ -45,13 +46,16 @@ def try_network(network: Model, samples: Samples, settings: TrainSettings, world
         with torch.no_grad(), ExitStack() as hooks:
             for layer in layers:
                 hooks.enter_context(layer.register_forward_pre_hook(arguments.__setitem__))
-            trial.loss(trial(batch.inputs, batch.labels), batch.labels, 0.0)
+            with use_precision(settings.precision, world.device):
+                output = trial(batch.inputs, batch.labels)
+            trial.loss(output, batch.labels, 0.0)
     except ValueError as error:
         if own_size > 1 or isinstance(error, InputError):
             raise
         raise InputError(
             f"This model cannot train on one sample at a time ({error}). Raise --batch-size."
         ) from error
+    backends = "+".join(sorted({layer.backend_used for layer in layers})) or "none"
     per_sample = measure_sample_bytes(trial, batch.inputs, batch.labels)
     require_memory(
         TRAINING_BYTES * count_parameters(network) + own_size * per_sample,
@@ -62,4 +66,4 @@ def try_network(network: Model, samples: Samples, settings: TrainSettings, world
     for layer, given in arguments.items():
         if given:
             require_agreement(layer, given[0])
-    return "+".join(sorted({layer.backend_used for layer in layers})) or "none"
+    return backends

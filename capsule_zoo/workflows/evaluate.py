@@ -5,6 +5,7 @@ from typing import Any
 from capsule_zoo._base.errors import InputError, each_notice_once
 from capsule_zoo._base.files import StrPath
 from capsule_zoo._base.progress import Progress, silent
+from capsule_zoo.kernels.arithmetic import full_float32
 from capsule_zoo.registry.components import Spec, resolve
 from capsule_zoo.runs.classifier import Job
 from capsule_zoo.runs.saved import load
@@ -12,6 +13,7 @@ from capsule_zoo.runs.tasks import find_task_class
 from capsule_zoo.training.world import World, choose_device
 
 
+@full_float32()
 def evaluate(
     run: StrPath,
     data: StrPath | None = None,

@@ -36,8 +36,9 @@ def write_checkpoint(plan: Plan, folder: Path, fingerprint: str, state: State) -
     files.write_history(folder, state.facts["history"])
 
 
-def _describe_layout(world: World) -> dict[str, int]:
-    return {"processes": world.size, "threads": torch.get_num_threads()}
+def _describe_layout(world: World) -> dict[str, int | str]:
+    threads = torch.get_num_threads()
+    return {"processes": world.size, "threads": threads, "device": world.device.type}
 
 
 def read_run_config(folder: Path) -> Sections:
@@ -101,8 +102,10 @@ def restore_run(plan: Plan, folder: Path) -> State | None:
     tensors, header = read_tensors(checkpoint)
     if not is_same_data(header.get("data"), plan.task.fingerprint):
         raise other_data
-    if header["layout"] != _describe_layout(plan.job.world):
-        layout = "{processes} process(es) of {threads} thread(s)".format(**header["layout"])
+    layout_now = _describe_layout(plan.job.world)
+    began = layout_now | header["layout"]  # format 1 names no device
+    if began != layout_now:
+        layout = "{device}, in {processes} process(es) of {threads} thread(s)".format(**began)
         notice(f"The run began on {layout}, so it will not repeat an unbroken one exactly.")
     classifier.preprocessor.load_state_dict(take_prefixed("preprocessor", tensors))
     return State(tensors, header["facts"])

@@ -4,15 +4,19 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch import distributed as dist
 
 import capsule_zoo as cz
 from capsule_zoo._base.errors import RunError
+from capsule_zoo.training import launch
+from capsule_zoo.training.world import World
 from support.runs import QUICK, as_flags, train_quickly
 from support.scenes import make_scene, write_scene
 
@@ -72,18 +76,41 @@ def test_two_torchrun_nodes_finish_one_run(scene_file, tmp_path, port):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the worker through /proc")
-def test_dead_worker_ends_the_job_and_leaves_a_resumable_run(scene_file, tmp_path):
+def test_dead_worker_ends_the_job_and_leaves_a_resumable_run(scene_file, tmp_path, monkeypatch):
+    aborted = threading.Event()
+    monkeypatch.setattr(dist.ProcessGroup, "abort", lambda group: aborted.set())
+
     def kill_worker(stage, done, total, note=""):
         if (stage, done) == ("Training", 11):
             for child in Path("/proc/thread-self/children").read_text().split():
                 if b"capsule_zoo.training.launch" in Path(f"/proc/{child}/cmdline").read_bytes():
                     os.kill(int(child), signal.SIGKILL)
+            assert aborted.wait(20)  # as a step waits for NCCL
 
     with pytest.raises(RunError, match="died.*--resume"):
         train_quickly(scene_file, tmp_path, device="cpu", devices=2, progress=kill_worker)
     metrics = cz.train(resume=tmp_path, devices=2).metrics
     assert (metrics["epochs"], metrics["processes"]) == (3, 2)
     assert metrics["test"]["overall_accuracy"] > 0.9
+
+
+def test_only_a_failed_job_aborts_its_messages_and_it_does_so_first(tmp_path, monkeypatch):
+    aborts = []
+    monkeypatch.setattr(dist.ProcessGroup, "abort", lambda _: aborts.append(dist.is_initialized()))
+    with launch._form_group(World(torch.device("cpu")), str(tmp_path)):
+        pass
+    assert not aborts
+    with pytest.raises(KeyError), launch._form_group(World(torch.device("cpu")), str(tmp_path)):
+        raise KeyError
+    assert aborts == [True] and not dist.is_initialized()
+
+
+@pytest.mark.exhaustive
+def test_a_waiting_worker_ends_with_the_main_process(tmp_path):
+    (tmp_path / "job.json").write_text(json.dumps(["time:sleep", [600], {}]))
+    command = [sys.executable, "-m", "capsule_zoo.training.launch", tmp_path / "job.json"]
+    done = subprocess.run(command, input=b"", capture_output=True, timeout=100)
+    assert (done.returncode, done.stderr) == (1, b"")
 
 
 def test_tiles_shared_out_give_the_same_scores(scene_run, tmp_path):

@@ -65,7 +65,7 @@ class ScenePatches:
 
     def to(self, device: torch.device | str) -> Self:
         """Move to the training device."""
-        for name in ("labels", "_weights", "_table", "_centres", "_widths", "_offsets"):
+        for name in ("labels", "_table", "_centres", "_widths", "_offsets"):
             setattr(self, name, getattr(self, name).to(device))
         return self
 
@@ -76,7 +76,7 @@ class ScenePatches:
     def adopt_labels(self, taught: Tensor) -> None:
         """Give the unlabelled pixels these class indices, and their share of each epoch."""
         share = self.augment.unlabelled
-        self._weights = torch.cat([(1 - share) * self._weights, share * self._weigh(taught)])
+        self._weights = torch.cat([(1 - share) * self._weights, share * self._weigh(taught.cpu())])
         self.labels = torch.cat([self.labels, taught])
 
     def _weigh(self, labels: Tensor) -> Tensor:
@@ -86,13 +86,13 @@ class ScenePatches:
     def order(self) -> Tensor:
         """Return an epoch in which each pixel occurs as often as its weight asks, to within one."""
         device, length = self.labels.device, self.augment.epoch_length(len(self))
-        shuffled = torch.randperm(len(self.labels), device=device)
+        shuffled = torch.randperm(len(self.labels))
         if length == len(self) == len(shuffled) and not self.augment.balance:
-            return shuffled
-        marks = torch.arange(length, dtype=torch.float64, device=device)
-        marks = (marks + torch.rand((), device=device)) / length
+            return shuffled.to(device)
+        marks = torch.arange(length, dtype=torch.float64)
+        marks = (marks + torch.rand(())) / length
         drawn = torch.searchsorted(self._weights[shuffled].cumsum(0), marks)
-        return shuffled[drawn.clamp(max=len(shuffled) - 1)][torch.randperm(length, device=device)]
+        return shuffled[drawn.clamp(max=len(shuffled) - 1)][torch.randperm(length)].to(device)
 
     def batch(self, indices: Tensor, *, augment: bool) -> Batch:
         """Cut the patches around those samples."""

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from capsule_zoo._base.errors import InputError, choices
+from capsule_zoo.kernels.arithmetic import full_float32
 from capsule_zoo.scenes.features import spectra
 from capsule_zoo.scenes.features.smoothing import blur, crop, smooth
 from capsule_zoo.scenes.scene import Scene
@@ -201,9 +202,10 @@ class Preprocessor(nn.Module):
         A pixel without data gets the features of the mean spectrum, and smooths no neighbour.
         """
         device = stored.device.type
-        # Whitening magnifies differences between bands that half precision would round away.
+        # Whitening magnifies differences between bands that TF32 or autocast would round away.
         can_autocast = device in ("cpu", "cuda")
-        with torch.autocast(device, enabled=False) if can_autocast else nullcontext():
+        no_autocast = torch.autocast(device, enabled=False) if can_autocast else nullcontext()
+        with no_autocast, full_float32():
             return self.smoothed(*self.project(stored.permute(0, 2, 3, 1).to(self.mean.dtype)))
 
     def reduce(self, spectra: Tensor) -> Tensor:
