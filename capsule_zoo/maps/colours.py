@@ -1,28 +1,83 @@
-"""Colours for classes that stay distinct when there are many."""
+"""Colours for classes: the user's, the customary ones, or else ones that stay distinct."""
 
 import functools
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.spatial.distance import cdist
 
-Colour = tuple[int, int, int]
+from capsule_zoo.scenes.scene import Colour
 
 BLUE, ORANGE = "#286ebe", "#d9690c"
 WHITE = (255, 255, 255)
 _FIRST = ((40, 110, 190), (240, 130, 30), (60, 160, 70), (205, 45, 50), (245, 215, 70))
 # Up to this id a class has a colour of its own, whichever other classes a map shows.
 _FIXED_IDS = 24
+# Distances in CIELAB: colours this far apart are told apart, and a shade strays at most so far.
+_DISTINCT, _SHADE = 18, 30
+# By the words of a name; the first that fits counts.
+_CUSTOMARY = {
+    "unknown": (60, 60, 60),
+    "shadows?": (45, 45, 70),
+    "clouds?": (225, 225, 230),
+    "snow|ice|glaciers?": (200, 230, 245),
+    "wetlands?|marsh(es)?|swamps?|bogs?|mangroves?|reeds?": (70, 170, 160),
+    "(sea|fresh)?water(s|body|bodies)?|lakes?|rivers?|ponds?|sea|ocean|wasser|eau|agua|水体?": (
+        (50, 110, 200)
+    ),
+    "roads?|streets?|highways?|asphalt|pavement": (120, 120, 120),
+    "urban|built(up)?|buildings?|developed|residential|settlements?|impervious": (205, 50, 50),
+    "forests?|woods?|woodlands?|trees?|conifer(s|ous)?|deciduous|wald|forêt|bosque|森林|林地": (
+        (30, 110, 50)
+    ),
+    "shrubs?|shrublands?|scrub|heath(land)?|bush(es)?": (160, 150, 60),
+    "grass(es|lands?)?|meadows?|pastures?|herbaceous|lawns?|vegetation": (150, 205, 100),
+    "sand|beach|dunes?|desert|sediments?": (230, 210, 160),
+    "bare(land|soil)?|barren|soils?|rocks?": (165, 120, 85),
+    "crops|croplands?|agricultur(e|al)|arable|farmland|cultivated|crop$": (240, 200, 70),
+}
+_NEGATED = r"\b(non?|not|other than)\b"
 _SRGB_TO_XYZ = ((0.4124, 0.3576, 0.1805), (0.2126, 0.7152, 0.0722), (0.0193, 0.1192, 0.9505))
 
 
-def palette(class_ids: Iterable[int]) -> dict[int, Colour]:
-    """Return red, green and blue for each id. Black and white are kept for no data."""
+def palette(
+    class_ids: Iterable[int], names: Mapping[int, str] = {}, given: Mapping[int, Colour] = {}
+) -> dict[int, Colour]:
+    """Return red, green and blue for each id. Black and white are kept for no data.
+
+    A class has its ``given`` colour, or else a shade of the one that its name suggests, or else
+    one that is unlike all of those.
+    """
     ids = sorted({int(class_id) for class_id in class_ids})
     by_id = bool(ids) and ids[0] >= 1 and ids[-1] <= _FIXED_IDS
-    colours = _spread_colours(max(_FIXED_IDS, len(ids)))
-    return {i: colours[i - 1 if by_id else rank] for rank, i in enumerate(ids)}
+    spread = _spread_colours(max(_FIXED_IDS, len(ids)))
+    usual = {i: spread[i - 1 if by_id else rank] for rank, i in enumerate(ids)}
+    colours = {key: given[key] for key in ids if key in given}
+    customary = {key: _find_customary(names.get(key, "")) for key in ids if key not in colours}
+    if not colours and not any(customary.values()):
+        return usual
+    candidates, seen = _list_candidates()
+    # Plain names go first, so that "water" has the blue and "turbid water" a shade of it.
+    for key in sorted(customary, key=lambda key: (not customary[key], len(names.get(key, "")))):
+        wanted, taken = customary[key] or usual[key], _to_lab(np.array([*colours.values(), WHITE]))
+        place = _to_lab(np.array([wanted]))
+        gap, reach = (_DISTINCT, _SHADE) if customary[key] else (_SHADE, np.inf)
+        if cdist(place, taken[:-1]).min(initial=np.inf) < gap:
+            near = cdist(seen, place)[:, 0] < reach
+            wanted = tuple(candidates[near][cdist(seen[near], taken).min(axis=1).argmax()].tolist())
+        colours[key] = wanted
+    return dict(sorted(colours.items()))
+
+
+def _find_customary(name: str) -> Colour | None:
+    words = re.sub(r"[\W_]+", " ", name.casefold()).strip()
+    for pattern, colour in _CUSTOMARY.items():
+        if re.search(rf"\b({pattern})\b", words) and not re.search(_NEGATED, words):
+            return colour
+    return None
 
 
 def paint(ids: NDArray[Any], colours: Mapping[int, Colour]) -> NDArray[np.uint8]:
@@ -38,13 +93,19 @@ def hex_colour(colour: Iterable[int]) -> str:
 
 
 @functools.cache
-def _spread_colours(count: int) -> list[Colour]:
-    """Keep adding the colour that looks least like any so far."""
+def _list_candidates() -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return calm colours, in sRGB and in CIELAB."""
     candidates = np.mgrid[15:256:15, 15:256:15, 15:256:15].reshape(3, -1).T
     seen = _to_lab(candidates)
     lightness, chroma = seen[:, 0], np.hypot(seen[:, 1], seen[:, 2])
     calm = (lightness > 25) & (lightness < 92) & (chroma < 80)
-    candidates, seen = candidates[calm], seen[calm]
+    return candidates[calm], seen[calm]
+
+
+@functools.cache
+def _spread_colours(count: int) -> list[Colour]:
+    """Keep adding the colour that looks least like any so far."""
+    candidates, seen = _list_candidates()
     taken = _to_lab(np.array([*_FIRST, (0, 0, 0), WHITE]))
     gaps = np.linalg.norm(seen[:, None] - taken, axis=-1).min(axis=1)
     colours: list[Colour] = list(_FIRST)

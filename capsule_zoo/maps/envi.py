@@ -12,7 +12,6 @@ import numpy as np
 
 from capsule_zoo._base.errors import InputError
 from capsule_zoo._base.files import Output, atomic_path, begins_with
-from capsule_zoo.maps.colours import palette
 from capsule_zoo.maps.raster import Raster
 from capsule_zoo.scenes.georeference import crs_name, epsg_code
 
@@ -77,7 +76,7 @@ def _format_header(path: Path, raster: Raster) -> str:
         "band names": _braced(raster.band_names),
     }
     if raster.indexed:
-        names, colours = raster.list_names(), palette(raster.names)
+        names, colours = raster.list_names(), raster.colours
         lookup = (", ".join(map(str, colours.get(i, (0, 0, 0)))) for i in range(len(names)))
         fields["classes"] = len(names)
         fields["class names"] = _braced(name or "unused" for name in names)

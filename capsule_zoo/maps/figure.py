@@ -1,7 +1,6 @@
 """Figures that touch no pyplot state and never read a name as mathematics; a map is one."""
 
 import math
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +16,8 @@ from numpy.typing import NDArray
 from capsule_zoo._base.files import WRITER, atomic_path
 from capsule_zoo._base.text import one_line
 from capsule_zoo.maps.colours import WHITE, hex_colour, paint, palette
+from capsule_zoo.maps.fonts import list_families, spell_drawably
+from capsule_zoo.scenes.scene import Colour
 
 _DPI = 130
 _STYLE: Any = {
@@ -34,28 +35,41 @@ _LEGEND_ROWS, _LEGEND_COLUMNS = 26, 4
 
 @contextmanager
 def new_figure(width: float, height: float, layout: Any = None) -> Iterator[Figure]:
-    """Yield a figure to draw in, which keeps its look wherever it is later rendered."""
+    """Yield a figure to draw in, which keeps its look wherever it is later rendered.
+
+    A tick's label is set anew at each drawing, so it must have been through ``spell_drawably``.
+    """
     with rc_context(_STYLE):
         yield (figure := Figure((width, height), _DPI, layout=layout))
-    for text in figure.findobj(Text):
-        text.set(parse_math=False, usetex=False)
+    texts = figure.findobj(Text)
+    families = list_families("".join(text.get_text() for text in texts))
+    for text in texts:
+        spelt = spell_drawably(text.get_text())
+        text.set(text=spelt, fontfamily=families, parse_math=False, usetex=False)
 
 
 def save_figure(figure: Figure, path: Path, **options: Any) -> None:
-    """Write a PNG that names its maker and itself. A letter that the font lacks becomes a box."""
+    """Write a PNG that names its maker and itself."""
     metadata = {"Software": WRITER, "Title": path.name}
-    with atomic_path(path) as temporary, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+    with atomic_path(path) as temporary:
         figure.savefig(temporary, facecolor="white", metadata=metadata, **options)
 
 
 def save_map_figure(
-    path: Path, ids: NDArray[Any], class_names: Mapping[int, str], *, title: str
+    path: Path,
+    ids: NDArray[Any],
+    class_names: Mapping[int, str],
+    *,
+    title: str,
+    colours: Mapping[int, Colour] = {},
 ) -> None:
     """Draw (rows, cols) class ids, 0 for no data, with a legend of the named and the present."""
     (rows, cols), longest = ids.shape, max(ids.shape)
-    colours = palette({*np.unique(ids).tolist(), *class_names} - {0})
-    legend = {one_line(f"{i}  {class_names.get(i, '')}", 44): rgb for i, rgb in colours.items()}
+    colours = palette(
+        {*np.unique(ids).tolist(), *class_names, *colours} - {0}, class_names, colours
+    )
+    names = {i: spell_drawably(one_line(class_names.get(i, ""))) for i in colours}
+    legend = {one_line(f"{i}  {names[i]}", 44): rgb for i, rgb in colours.items()}
     if not ids.all():
         legend["no data"] = WHITE
     shown = list(legend)[: _LEGEND_ROWS * _LEGEND_COLUMNS]

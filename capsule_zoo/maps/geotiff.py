@@ -1,5 +1,6 @@
-"""A map as a tiled, compressed GeoTIFF."""
+"""A map as a cloud-optimised GeoTIFF."""
 
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,11 +11,11 @@ from xml.sax.saxutils import escape
 import numpy as np
 
 from capsule_zoo._base.files import WRITER, Output, atomic_path, begins_with, write_text
-from capsule_zoo.maps.colours import palette
 from capsule_zoo.maps.raster import Raster
 
 _BLOCK = 256
 _LAYOUT = {"tiled": True, "blockxsize": _BLOCK, "blockysize": _BLOCK, "interleave": "band"}
+_CLOUD_LAYOUT = {"blocksize": _BLOCK, "compress": "deflate", "overviews": "force_use_existing"}
 _SIDECARS = (".aux.xml", ".ovr", ".msk")
 _CACHE_BYTES = 64 << 20
 
@@ -33,12 +34,21 @@ def list_outputs(path: Path) -> list[Output]:
 @contextmanager
 def open_writer(path: Path, raster: Raster) -> Iterator[Raster]:
     """Write the GeoTIFF, and the ``.aux.xml`` in which GDAL looks for class names."""
+    from rasterio._err import CPLE_BaseError
+
     raster.parse_crs()  # One that GDAL does not know is refused before any work is done.
     with atomic_path(path) as temporary, TemporaryFile(dir=temporary.parent) as file:
         yield raster.keep_in(file)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*geotransform")
-            _compress(temporary.absolute(), raster)
+        # Under this name the draft is cleared like any temporary file that a killed process left.
+        draft = temporary.absolute().with_suffix(".draft")
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*geotransform")
+                _compress(temporary.absolute(), draft, raster)
+        except CPLE_BaseError as error:
+            raise OSError(str(error)) from error
+        finally:
+            draft.unlink(missing_ok=True)
     # Statistics, overviews and masks that a GIS left would show the earlier map.
     for suffix in _SIDECARS:
         Path(f"{path}{suffix}").unlink(missing_ok=True)
@@ -48,8 +58,9 @@ def open_writer(path: Path, raster: Raster) -> Iterator[Raster]:
         write_text(f"{path}.aux.xml", f"<PAMDataset>{band}</PAMDataset>\n")
 
 
-def _compress(path: Path, raster: Raster) -> None:
-    import rasterio
+def _compress(path: Path, draft: Path, raster: Raster) -> None:
+    """Only a copy can be cloud-optimised, as its overviews come first in the file."""
+    import rasterio.shutil
 
     transform, names = raster.scene.transform, raster.names
     profile = {
@@ -58,6 +69,7 @@ def _compress(path: Path, raster: Raster) -> None:
         "count": len(raster.band_names),
         "dtype": raster.dtype.name,
         "compress": "deflate",
+        "zlevel": 1,
         "nodata": raster.nodata,
         "crs": raster.parse_crs(),
         "transform": rasterio.Affine.from_gdal(*transform) if transform else None,
@@ -69,15 +81,20 @@ def _compress(path: Path, raster: Raster) -> None:
             yield window, np.atleast_3d(values).transpose(2, 0, 1)
 
     with rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES, GDAL_PAM_ENABLED=False):
-        with rasterio.open(path, "w", "GTiff", bigtiff="if_safer", **profile, **_LAYOUT) as file:
+        with rasterio.open(draft, "w", "GTiff", bigtiff="if_safer", **profile, **_LAYOUT) as file:
             file.update_tags(TIFFTAG_SOFTWARE=WRITER)
             file.descriptions = raster.band_names
             if not raster.scores:
                 file.update_tags(1, **{f"CLASS_{key}": name for key, name in names.items()})
             if raster.indexed:
-                file.write_colormap(1, {0: (0, 0, 0, 0), **palette(names)})
+                file.write_colormap(1, {0: (0, 0, 0, 0), **raster.colours})
             for window, planes in read_planes():
                 file.write(planes, window=window)
+            # A mean of ids would be some other class.
+            method = rasterio.enums.Resampling["average" if raster.scores else "mode"]
+            halvings = math.ceil(math.log2(max(raster.shape[:2]) / _BLOCK))
+            file.build_overviews([2 << level for level in range(halvings)], method)
+        rasterio.shutil.copy(draft, path, "COG", bigtiff="if_safer", **_CLOUD_LAYOUT)
         # GDAL only logs a write that fails as the file closes, as on a full disk.
         with rasterio.open(path) as file:
             for window, planes in read_planes():

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capsule_zoo.scenes.georeference import parse_crs
-from capsule_zoo.scenes.scene import Scene
+from capsule_zoo.scenes.scene import Colour, Scene
 
 
 class Raster:
@@ -17,11 +17,14 @@ class Raster:
     Attributes:
         scene: Gives the size and the georeference.
         names: The name of every class, by ascending id.
+        colours: Likewise.
         indexed: Whether it can have a table of colours and names, with a row for every value.
     """
 
-    def __init__(self, scene: Scene, names: Mapping[int, str], *, scores: bool) -> None:
-        self.scene, self.names, self.scores = scene, names, scores
+    def __init__(
+        self, scene: Scene, names: Mapping[int, str], colours: Mapping[int, Colour], *, scores: bool
+    ) -> None:
+        self.scene, self.names, self.colours, self.scores = scene, names, colours, scores
         self.shape = (*scene.shape[:2], len(names)) if scores else scene.shape[:2]
         smallest = np.min_scalar_type(max(names))
         self.dtype = np.dtype(np.float32 if scores else smallest).newbyteorder("<")

@@ -16,7 +16,7 @@ from capsule_zoo._base.text import class_name, one_line
 from capsule_zoo.maps import envi, geotiff
 from capsule_zoo.maps.colours import palette
 from capsule_zoo.maps.raster import Raster
-from capsule_zoo.scenes.scene import Scene
+from capsule_zoo.scenes.scene import Colour, Scene
 
 # A .npy header has no room for a name, so a map is known by an order of keys and a length that
 # NumPy reads but never writes.
@@ -41,12 +41,18 @@ def list_map_outputs(path: Path, *, scores: bool = False) -> list[Output]:
 
 
 def map_writer(
-    path: Path, scene: Scene, ids: Iterable[int], names: Mapping[int, str], *, scores: bool = False
+    path: Path,
+    scene: Scene,
+    ids: Iterable[int],
+    names: Mapping[int, str],
+    *,
+    colours: Mapping[int, Colour] = {},
+    scores: bool = False,
 ) -> AbstractContextManager[Raster]:
     """Open a map of the classes ``ids``, 0 for no data; or of their ``scores``, NaN for no data."""
     named = {key: one_line(class_name(key, names)) for key in sorted(map(int, ids))}
     open_writer, _ = _FORMATS[path.suffix.lower()]
-    return open_writer(path, Raster(scene, named, scores=scores))
+    return open_writer(path, Raster(scene, named, palette(named, names, colours), scores=scores))
 
 
 def _is_hdf5_map(path: Path) -> bool:
@@ -94,7 +100,7 @@ def _open_png(path: Path, raster: Raster) -> Iterator[Raster]:
     with atomic_path(path) as temporary, TemporaryFile(dir=temporary.parent) as tiles:
         yield raster.keep_in(tiles)
         _, ids = next(raster.read_strips(raster.shape[0]))
-        image, colours = Image.fromarray(ids), palette(raster.names)
+        image, colours = Image.fromarray(ids), raster.colours
         if raster.dtype.itemsize == 1:
             image.putpalette([level for i in range(256) for level in colours.get(i, (0, 0, 0))])
         else:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -10,11 +11,15 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from capsule_zoo._base.errors import InputError
 from capsule_zoo._base.progress import Progress, silent
 from capsule_zoo.contracts import InputShape, Output
+from capsule_zoo.maps.colours import palette
 from capsule_zoo.maps.refiner import Refiner
 from capsule_zoo.models.model import Model, require_input_shape
 from capsule_zoo.scenes.features.preprocessing import Preprocessor
+from capsule_zoo.scenes.labels.legend import read_legend
+from capsule_zoo.scenes.scene import Colour
 from capsule_zoo.scenes.transfer.training_scene import TrainingScene
 from capsule_zoo.training.world import World
 
@@ -59,6 +64,10 @@ class Classifier(nn.Module):
         require_input_shape(inputs, self.input_shape)
         return self.preprocessor(inputs)
 
+    def adopt_legend(self, path: Path) -> None:
+        """Colour its maps by a legend."""
+        raise InputError(f"--legend {path}: colours a scene's map, and this model is for images.")
+
     def draw_inputs(self, count: int) -> Tensor:
         """Return random inputs in the range that it was trained on."""
         generator = torch.Generator().manual_seed(count)
@@ -101,6 +110,18 @@ class SceneClassifier(Classifier):
     def input_shape(self) -> InputShape:
         side = self.network.input_shape[1] + 2 * self.preprocessor.margin
         return self.preprocessor.bands, side, side
+
+    @property
+    def colours(self) -> dict[int, Colour]:
+        """The colour of each class, in every map and picture."""
+        given = {key: (red, green, blue) for key, red, green, blue in self.origin.colours}
+        return palette({*self.class_ids, *self.class_names}, self.class_names, given)
+
+    def adopt_legend(self, path: Path) -> None:
+        """Take a legend's colours, and its names for classes that have none."""
+        ids, made_up = {*self.class_ids, *self.class_names}, self.origin.ids_from_names
+        self.class_names, colours = read_legend(path, ids, self.class_names, ids_from_names=made_up)
+        self.origin.colours += [[key, *colour] for key, colour in colours.items()]
 
     @property
     def used_bands(self) -> NDArray[np.bool_]:

@@ -31,10 +31,11 @@ _DATA = {f.name: f"data.{f.name}" for f in fields(DataSettings)}
 _DATA["data"], _DATA["data_dir"] = _DATA.pop("source"), _DATA.pop("directory")
 _TRAIN = {f.name: f"train.{f.name}" for f in fields(TrainSettings)}
 _PLACES = _DATA | _TRAIN | {"inductive": "preprocess.inductive"}
-_FLAGS = ("data", "data_dir", "labels", "split", "validation", "seed", "epochs", "batch_size")
+_FLAGS = ["data", "data_dir", "labels", "legend", "split", "validation"]
+_FLAGS += ["seed", "epochs", "batch_size"]
 _FLAG_OF = {_PLACES[name]: "--" + name.replace("_", "-") for name in _FLAGS}
 _FLAG_OF |= {f"{kind}.name": f"--{kind}" for kind in COMPONENT_SECTIONS if kind != "dataset"}
-_SPLITTING = ("split", "validation", "buffer")
+_FOR_TRAINING = ("split", "validation", "buffer", "legend")
 
 Settings = TypeVar("Settings")
 
@@ -91,7 +92,7 @@ def _choose_default_data(sections: Sections) -> str:
 
 def sections_from_flags(flags: Mapping[str, Any], *, reading_only: bool = False) -> Sections:
     """Return the flags that were given, which are those that are not None, as sections."""
-    reading = [name for name in _DATA if name not in _SPLITTING]
+    reading = [name for name in _DATA if name not in _FOR_TRAINING]
     _require_known(flags, reading if reading_only else _PLACES)
     return sections_from({_PLACES[name]: v for name, v in flags.items() if v is not None})
 
@@ -115,7 +116,7 @@ def layers_from_arguments(arguments: Mapping[str, Any]) -> list[Sections]:
 def list_data_files(data: Mapping[str, Any]) -> list[str]:
     """Return what a config's ``data`` section names: the cube, the labels and any masks."""
     masks = str(data.get("split")).partition(":")[2]
-    names = (data.get("source"), data.get("labels"), masks, *masks.split(","))
+    names = (data.get("source"), data.get("labels"), data.get("legend"), masks, *masks.split(","))
     return [str(name).strip() for name in names if name]
 
 

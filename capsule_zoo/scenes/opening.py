@@ -163,4 +163,5 @@ def _attach_labels(scene: Scene, found: LabelMap) -> Scene:
     if scene.labels is not None and not found.names:
         agrees = (scene.labels == found.ids)[(scene.labels > 0) & (found.ids > 0)]
         names = names if agrees.size and agrees.mean() >= _SAME_NUMBERING else {}
-    return replace(scene, labels=found.ids, class_names=names, ids_from_names=found.ids_from_names)
+    scene = replace(scene, labels=found.ids, class_names=names, class_colours=found.colours)
+    return replace(scene, ids_from_names=found.ids_from_names)

@@ -72,6 +72,9 @@ def _write_scene(scene: Scene, path: Path) -> None:
             ids = sorted(scene.class_names)
             names = [_storable(scene.class_names[class_id]) for class_id in ids]
             file["class_ids"], file["class_names"] = ids, np.array(names, h5py.string_dtype())
+        if scene.class_colours and scene.labels is not None:
+            rows = [(key, *colour) for key, colour in scene.class_colours.items()]
+            file["labels"].attrs["colours"] = rows
         file.attrs["writer"] = _sign(file)
 
 

@@ -12,6 +12,7 @@ STRIP_BYTES = 64 << 20
 _HUGE_FILL, _PLAIN_FILL = np.float64(1e30), np.float64(-999)
 
 Transform = tuple[float, ...]
+Colour = tuple[int, int, int]
 
 
 class Array(Protocol):
@@ -32,6 +33,7 @@ class Metadata:
 
     Attributes:
         class_names: The name of each class id that has one.
+        class_colours: The red, green and blue, to 255, of each class id that has a colour.
         wavelengths: Band centres in nm.
         band_ids: What the names of band files call each band, such as ``8a`` or ``nir``.
         good_bands: True for each band that may be used; None if all may.
@@ -47,6 +49,7 @@ class Metadata:
     """
 
     class_names: dict[int, str] = field(default_factory=dict)
+    class_colours: dict[int, Colour] = field(default_factory=dict)
     wavelengths: NDArray[Any] | None = None
     band_ids: tuple[str, ...] = ()
     good_bands: NDArray[np.bool_] | None = None

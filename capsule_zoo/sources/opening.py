@@ -28,6 +28,7 @@ class DataSettings(ReadOptions):
         split: How labelled samples are divided into training and test.
         validation: The share of the training side to keep for validation, such as "10%".
         buffer: The gap in pixels that a ``blocks:`` split leaves; the model's reach by default.
+        legend: A table or QGIS style with the classes' colours, in place of the label file's.
         image_size: The height and width to resize a folder's pictures to; one number for a square.
     """
 
@@ -36,6 +37,7 @@ class DataSettings(ReadOptions):
     split: str | None = None
     validation: str | None = None
     buffer: int | None = None
+    legend: str | None = None
     image_size: int | tuple[int, int] | None = None
 
     @property
@@ -57,7 +59,8 @@ class DataSettings(ReadOptions):
             split = "mask:" + ",".join(str(_absolute(name.strip())) for name in names)
         source = dataset_name(self.source or "") or _absolute(self.source)
         labels, directory = _absolute(self.labels), _absolute(self.directory)
-        return replace(self, source=source, labels=labels, directory=directory, split=split)
+        paths = replace(self, source=source, labels=labels, directory=directory)
+        return replace(paths, split=split, legend=_absolute(self.legend))
 
 
 @dataclass(frozen=True)
@@ -114,7 +117,7 @@ class Source:
             return open_scene(
                 found, options, need_labels=need_labels, with_labels=with_labels, bands=bands
             )
-        for name in (*(f.name for f in fields(ReadOptions)), "buffer"):
+        for name in (*(f.name for f in fields(ReadOptions)), "buffer", "legend"):
             if getattr(settings, name) is not None:
                 flag = "--" + name.replace("_", "-")
                 raise InputError(f"{source}: holds images, and {flag} is for scenes. Drop it.")

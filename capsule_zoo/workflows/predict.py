@@ -20,6 +20,7 @@ def predict(
     *,
     out: StrPath,
     confidence: StrPath | None = None,
+    legend: StrPath | None = None,
     refiner: Spec | None = None,
     patchwise: bool = False,
     allow_unfamiliar: bool = False,
@@ -37,6 +38,7 @@ def predict(
         data: A scene or images; the run's own by default.
         out: A map (.npy, .h5, .png, .tif or .hdr), or a .csv for images.
         confidence: A file for every class's score at every pixel.
+        legend: A table or QGIS style with the classes' colours, in place of the run's.
         refiner: Refine the map. Without one it is the network's own.
         patchwise: Classify each pixel's patch on its own: the same scores, far more slowly.
         allow_unfamiliar: Map a scene even if its spectra lie far from the training scene's.
@@ -45,6 +47,8 @@ def predict(
         flags: Options that say how data is read, such as ``cube_key`` and ``data_dir``.
     """
     classifier = load(run, backend=backend)
+    if legend is not None:
+        classifier.adopt_legend(user_path(legend))
     chosen = resolve("refiner", refiner).build() if refiner is not None else None
     if (devices or 1) > 1:
         require_shareable(classifier.config)

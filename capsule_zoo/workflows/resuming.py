@@ -21,9 +21,10 @@ from capsule_zoo.training.loop import State, add_prefix, take_prefixed
 from capsule_zoo.training.world import World
 from capsule_zoo.workflows.plan import Plan
 
+_PATHS = ("source", "directory", "labels", "legend", "split")
 # What may differ when a run is resumed. That it is the same data is checked by its values.
 _MOVABLE = {
-    "data": ("source", "directory", "labels", "labels_key", "index_base", "labels_crs", "split"),
+    "data": (*_PATHS, "labels_key", "index_base", "labels_crs"),
     "train": ("device", "backend", "compile", "tensorboard"),
 }
 

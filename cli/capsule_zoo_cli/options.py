@@ -19,6 +19,7 @@ def set_option(text: str) -> Parameter:
 JSON = switch("--json", "Print the result as one JSON document.")
 FORCE = switch("--force", "Replace earlier output of capsule-zoo; never another file.")
 OUTPUT = (FORCE, JSON)
+LEGEND = option("--legend", "FILE", "The classes' colours: a table, a .clr file or a QGIS style.")
 
 DATA, DATA_DIR, *SPLITTING = in_panel(
     "Data and split",

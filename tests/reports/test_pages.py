@@ -33,7 +33,7 @@ from support.scenes import make_scene
 
 
 def lay_out(exhibits):
-    return lay_out_scene(SimpleNamespace(class_ids=()), **exhibits)
+    return lay_out_scene(SimpleNamespace(colours={}, class_ids=()), **exhibits)
 
 
 def decoded(source):
@@ -151,7 +151,7 @@ def test_the_matrix_and_the_command_are_the_runs_own(explained_scene):
 def test_galleries_rank_images_that_show_two_objects():
     images = ImageSet(np.zeros((3, 2, 300, 5), np.uint8), [[2, 0], [0, 1], [1, 2]])
     scores = np.array([[0.9, 0.1, 0.8], [0.9, 0.4, 0.5], [0.9, 0.8, 0.1]])
-    classifier = SimpleNamespace(class_ids=(4, 5, 7), class_names={4: "a", 5: "b"})
+    classifier = SimpleNamespace(colours={}, class_ids=(4, 5, 7), class_names={4: "a", 5: "b"})
     mistakes, successes = lay_out_images(classifier, images, scores)["galleries"].values()
     assert [(card["index"], card["truth"], card["mistaken_for"]) for card in mistakes] == [
         (2, "b + class 7", "a + b"),

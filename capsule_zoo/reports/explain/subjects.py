@@ -23,6 +23,7 @@ from capsule_zoo._base.text import class_name, one_line
 from capsule_zoo.images.samples import unit_range
 from capsule_zoo.maps.colours import BLUE
 from capsule_zoo.maps.figure import new_figure
+from capsule_zoo.maps.fonts import spell_drawably
 from capsule_zoo.reports.bands import BandAxis, stretch_contrast
 from capsule_zoo.reports.pages.image_figures import as_rgb
 from capsule_zoo.runs.classifier import Classifier
@@ -80,7 +81,8 @@ class Subject(ABC):
 
     def name_classes(self, ids: Sequence[int]) -> str:
         """Return classes in words."""
-        return " + ".join(one_line(class_name(i, self.classifier.class_names), 22) for i in ids)
+        names = (spell_drawably(one_line(class_name(i, self.classifier.class_names))) for i in ids)
+        return " + ".join(one_line(name, 22) for name in names)
 
     def describe(self, sample: int, separator: str = "\n") -> str:
         """Say which sample this is, what the model takes it for, and the truth if that differs."""

@@ -11,7 +11,7 @@ from capsule_zoo._base.text import class_name
 from capsule_zoo.maps.colours import WHITE, hex_colour, paint, palette
 from capsule_zoo.reports.bands import BandAxis, stretch_contrast
 from capsule_zoo.reports.pages.rendering import Line, inline_picture, line_chart
-from capsule_zoo.runs.classifier import Classifier
+from capsule_zoo.runs.classifier import SceneClassifier
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.splits.masks import Split
 
@@ -24,7 +24,7 @@ _KEY |= {"right": _PALE, "wrong": (200, 0, 30)}
 
 
 def lay_out_scene(
-    classifier: Classifier,
+    classifier: SceneClassifier,
     scene: Scene,
     split: Split,
     predicted: NDArray[Any],
@@ -39,7 +39,7 @@ def lay_out_scene(
     shown = choose_shown_pixels(labels > 0, step)
     lossy = shown[0].size > _LOSSLESS_PIXELS
     ids = {*np.unique(labels).tolist(), *scene.class_names, *classifier.class_ids} - {0}
-    colours = palette(ids)
+    colours = palette(ids, scene.class_names, classifier.colours)
     bands, band_names = axis.choose_false_colour()
     used = split.train | split.validation | split.test
     channels, spectra = _read_once(scene, np.where(used, labels, 0), step, bands)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capsule_zoo._base.errors import InputError, notice
-from capsule_zoo._base.files import Claim, Output, StrPath, atomic_path
+from capsule_zoo._base.files import Claim, Output, StrPath, atomic_path, user_path
 from capsule_zoo.evaluation.audit import audit
 from capsule_zoo.evaluation.metrics import score
 from capsule_zoo.maps.writers import list_map_outputs, map_writer
@@ -37,6 +37,7 @@ from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSe
 from capsule_zoo.scenes.features.teacher import choose_unlabelled, teach_patches
 from capsule_zoo.scenes.georeference import pixel_area
 from capsule_zoo.scenes.io.reader import ReadOptions
+from capsule_zoo.scenes.labels.legend import read_legend
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.splits.masks import Split, read_masks, save_split
 from capsule_zoo.scenes.splits.split import make_split
@@ -101,7 +102,7 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
                 f"{self.data.source}: the training pixels hold {len(task.class_ids)} class, and a "
                 "classifier needs two. Label some pixels of another, such as the background."
             )
-        return task
+        return task._adopt_legend(request.source.settings.legend)
 
     def choose_recipe(self, request: RunRequest, blueprint: Blueprint) -> SceneRecipe:
         model = blueprint.model.cls
@@ -142,6 +143,7 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
             landmarks=choose_landmarks(scene, train),
             signatures=sign_pixels(scene, preprocessor.used.numpy(), pixels),
             ids_from_names=scene.ids_from_names,
+            colours=[[key, *colour] for key, colour in scene.class_colours.items()],
         )
         return SceneClassifier(preprocessor, network, ids, scene.class_names, config, origin)
 
@@ -198,7 +200,9 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
         def draw_map(path: Path) -> None:
             from capsule_zoo.maps.figure import save_map_figure
 
-            save_map_figure(path, mapped.ids, scene.class_names, title=title)
+            save_map_figure(
+                path, mapped.ids, scene.class_names, title=title, colours=job.classifier.colours
+            )
 
         has_data = mapped.ids[self.split.test if self.asked is None else self.asked] > 0
         scorable = int(has_data.sum())
@@ -291,7 +295,8 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
             return {}
         ids, names, counts = job.classifier.class_ids, job.classifier.class_names, Counter[int]()
         with ExitStack() as stack:
-            classes, scores = stack.enter_context(map_writer(out, self.data, ids, names)), None
+            writer = map_writer(out, self.data, ids, names, colours=job.classifier.colours)
+            classes, scores = stack.enter_context(writer), None
             if confidence is not None:
                 writer = map_writer(confidence, self.data, ids, names, scores=True)
                 scores = stack.enter_context(writer)
@@ -332,6 +337,17 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
             options=settings.read_options,
         )
         return replace(self, data=scene, split=split, split_name=name)
+
+    def _adopt_legend(self, legend: str | None) -> Self:
+        if legend is None:
+            return self
+        scene, path = self.data, user_path(legend)
+        ids = {*np.unique(self.labels).tolist(), *scene.class_names} - {0}
+        names, given = read_legend(
+            path, ids, scene.class_names, ids_from_names=scene.ids_from_names
+        )
+        colours = scene.class_colours | given
+        return replace(self, data=replace(scene, class_names=names, class_colours=colours))
 
     def _is_relabelled(self, classifier: SceneClassifier, flags: Flags) -> bool:
         """Whether this copy of the run's cube comes with other labels than the run's."""

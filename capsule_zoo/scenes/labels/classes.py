@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo.scenes.io.limits import MAX_CLASSES, list_first
+from capsule_zoo.scenes.scene import Colour
 
 Ids = NDArray[np.int32]
 
@@ -33,6 +34,7 @@ class LabelMap:
     ids: Ids
     names: dict[int, str] = field(default_factory=dict)
     ids_from_names: bool = False
+    colours: dict[int, Colour] = field(default_factory=dict)
 
 
 def fold_name(name: str) -> str:

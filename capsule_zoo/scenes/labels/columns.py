@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from capsule_zoo.scenes.labels.classes import (
     is_background,
     number_names,
 )
+from capsule_zoo.scenes.labels.legend import COLOUR_TITLE, collect_colours, keep_telling
 
 _CLASS = (
     r"(class|classe|klasse|clase|label|category|gt|groundtruth|(land)?cover|landuse|lulc|lc|crop"
@@ -95,6 +97,11 @@ def read_classes(
         classes = number_names(path, records, sorted(set(records) - {""}, key=_sort_key), known)
     if blank := int((classes.ids == 0).sum()):
         notice(f"{path}: {blank} of its entries are unlabelled: '{chosen.title}' is blank or 0.")
+    for title, cells in attributes.items():
+        if re.fullmatch(COLOUR_TITLE, simplify_title(title)):
+            pairs = zip(classes.ids.tolist(), cells, strict=True)
+            table = collect_colours((key, cell) for key, cell in pairs if cell)
+            classes = replace(classes, colours=keep_telling(table, table) or classes.colours)
     return classes
 
 

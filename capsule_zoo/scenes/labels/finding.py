@@ -106,7 +106,8 @@ class LabelSource:
             f"{self.path}: the labels are '{keys[0]}' and '{keys[1]}' together. To train on the "
             f"first and test on the second, pass --split mask:{self.path}."
         )
-        return LabelMap(np.maximum(train, test), first.names | rest[0].names)
+        names, colours = first.names | rest[0].names, first.colours | rest[0].colours
+        return LabelMap(np.maximum(train, test), names, colours=colours)
 
     def _choose_maps(
         self, variables: dict[str, Variable], grid: tuple[int, int], key: str | None

@@ -25,6 +25,7 @@ from capsule_zoo.scenes.labels.classes import (
     number_names,
     require_overlap,
 )
+from capsule_zoo.scenes.labels.legend import collect_colours, keep_telling
 from capsule_zoo.scenes.scene import Array, Scene, equals_stored
 from capsule_zoo.scenes.windows import Block
 
@@ -97,7 +98,8 @@ def read_raster(
             "but it means unlabelled. Number the classes from 1, or make 0 the only background "
             "and call it Unclassified."
         )
-    return LabelMap(ids, names)
+    used = {*np.unique(ids).tolist(), *names} if variable.class_colours else ()
+    return LabelMap(ids, names, colours=keep_telling(variable.class_colours, used))
 
 
 def _number_colours(path: Path, picture: NDArray[Any], known: Mapping[int, str]) -> LabelMap:
@@ -116,7 +118,8 @@ def _number_colours(path: Path, picture: NDArray[Any], known: Mapping[int, str])
         )
     codes = [f"#{colour:06x}" for colour in colours]
     found = number_names(path, codes, [code for code in codes if code != "#000000"], known)
-    return LabelMap(found.ids[np.searchsorted(colours, packed)], found.names, ids_from_names=True)
+    ids = found.ids[np.searchsorted(colours, packed)]
+    return replace(found, ids=ids, colours=collect_colours(found.names.items()))
 
 
 def read_picture(path: Path) -> Variable:
@@ -131,7 +134,9 @@ def read_picture(path: Path) -> Variable:
         values = np.asarray(image)
     if values.shape[2:] == (2,):
         values = values[..., 0] * (values[..., 1] > 0)
-    return Variable(values, ",".join(USUAL[: values.ndim]))
+    levels = image.getpalette() or []
+    table = dict(enumerate(zip(levels[::3], levels[1::3], levels[2::3], strict=True)))
+    return Variable(values, ",".join(USUAL[: values.ndim]), class_colours=table)
 
 
 def fit_raster(

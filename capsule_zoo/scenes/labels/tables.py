@@ -17,6 +17,7 @@ from capsule_zoo.scenes.io.limits import list_first, read_text, shape_text
 from capsule_zoo.scenes.io.reader import ReadOptions
 from capsule_zoo.scenes.labels.classes import LabelMap, check_ids, drop_disputed, number_names
 from capsule_zoo.scenes.labels.columns import read_classes, simplify_title
+from capsule_zoo.scenes.labels.legend import collect_colours
 from capsule_zoo.scenes.scene import Scene
 
 _PIXEL = r"(pixel|px|image|img)?({})(index|idx|no|number)?|(pixel|px|file|image){a}|{a}pixel|{i}"
@@ -184,6 +185,11 @@ def read_points(path: Path, scene: Scene, options: ReadOptions) -> LabelMap:
     if is_envi_regions(text):
         table, regions = _parse_regions(path, text, grid)
         classes = number_names(path, regions, list(dict.fromkeys(regions)), scene.class_names)
+        by_name = dict(
+            re.findall(r"(?im)^\s*; *ROI name: *(.*?)\s*; *ROI rgb value: *{(.*)}", text)
+        )
+        pairs = ((key, by_name.get(name, "")) for key, name in classes.names.items())
+        classes = replace(classes, colours=collect_colours(pairs))
         if options.index_base is None:  # ENVI's X and Y count from 1, and its File X from 0.
             options = replace(options, index_base=int("index" not in _find_positions(table.header)))
     else:

@@ -98,6 +98,7 @@ def _from_maps(source: str, train: LabelMap, test: LabelMap, scene: Scene) -> tu
                 "testing. Number and name the classes alike in both files."
             )
     class_names = (test.names | train.names) or scene.class_names
+    scene = replace(scene, class_colours=(test.colours | train.colours) or scene.class_colours)
     labels, made_up = np.maximum(train.ids, test.ids), train.ids_from_names
     return split, replace(scene, labels=labels, class_names=class_names, ids_from_names=made_up)
 

@@ -45,6 +45,7 @@ class TrainingScene:
         landmarks: Some of those spectra, to measure how far another scene lies from them.
         signatures: The grain around the training pixels, to know them again in another cube.
         ids_from_names: Whether the labels gave only names, which were then numbered.
+        colours: The id, red, green and blue of each class that the user gave a colour.
     """
 
     sensor: Sensor
@@ -54,6 +55,7 @@ class TrainingScene:
     landmarks: NDArray[np.float32] = field(default_factory=lambda: np.zeros(0, np.float32))
     signatures: NDArray[np.int8] = field(default_factory=lambda: np.zeros(0, np.int8))
     ids_from_names: bool = False
+    colours: list[list[int]] = field(default_factory=list)
 
     @property
     def split_key(self) -> object:

@@ -19,7 +19,7 @@ commands = Commands("Train and use")
 DATA = (shared.DATA, shared.DATA_DIR, *shared.READING_LABELS, *shared.READING_CUBE)
 _RECIPE = (*shared.SPLITTING, shared.MODEL, *shared.PARTS, shared.REFINER, *shared.TRAINING)
 _MACHINE = (shared.DEVICE, shared.BACKEND, shared.DEVICES)
-_RUN_OPTIONS = (*DATA, *_RECIPE, *_MACHINE, *shared.OUTPUT)
+_RUN_OPTIONS = (*DATA, *_RECIPE, *_MACHINE, shared.LEGEND, *shared.OUTPUT)
 _RUN = argument("run", "A run folder, or its model.safetensors.", Path)
 CUBE = (shared.DATA, shared.DATA_DIR, *shared.READING_CUBE)
 CLASSIFYING = (
@@ -95,6 +95,7 @@ def compare(vary: Sequence[str] = (), **arguments: Any) -> None:
     _RUN,
     option("--out", "FILE", "A .tif .hdr .h5 .npy or .png map; .csv for images.", default=...),
     option("--confidence", "FILE", "Also write every class's score.", Path),
+    shared.LEGEND,
     switch("--patchwise", "Turn whole-scene inference off."),
     *CUBE,
     *CLASSIFYING,

@@ -17,6 +17,7 @@ from capsule_zoo.scenes.georeference import crs_from_epsg
 from capsule_zoo.scenes.io.arrays import RawArray
 from capsule_zoo.scenes.io.axes import parse_axes
 from capsule_zoo.scenes.io.limits import require_room
+from capsule_zoo.scenes.labels.legend import collect_colours
 from capsule_zoo.scenes.scene import Array
 
 _TYPES = {1: "u1", 2: "i2", 3: "i4", 4: "f4", 5: "f8", 12: "u2", 13: "u4", 14: "i8", 15: "u8"}
@@ -73,10 +74,12 @@ class ENVIReader(Reader):
         transform, crs = None, None
         if "map info" in place:
             transform, crs = parse_map_info(header.path, place["map info"])
+        lookup = re.findall(r"\d+[\s,]+\d+[\s,]+\d+", values.get("class lookup", ""))
         variable = Variable(
             data,
             interleave,
             class_names=_read_class_names(header, data) if bands == 1 else {},
+            class_colours=collect_colours(enumerate(lookup)),
             wavelengths=header.find_wavelengths(),
             good_bands=header.per_band("bbl") != 0 if "bbl" in values else None,
             scale=gain / divisor,

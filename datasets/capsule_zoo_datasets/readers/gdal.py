@@ -124,6 +124,7 @@ def _describe(path: Path, image: Any) -> Variable:
         scale=float(scales[0]) if np.ptp(scales) == 0 else scales,
         offset=float(offsets[0]) if np.ptp(offsets) == 0 else offsets,
         class_names=_find_class_names(path, image),
+        class_colours=_read_colour_table(image),
         **find_grid(path, image),
     )
 
@@ -171,6 +172,12 @@ def _find_class_names(path: Path, image: Any) -> dict[int, str]:
         if match := re.fullmatch(r"class_(\d{1,9})", key):
             names[int(match[1])] = name
     return {value: name for value, name in names.items() if name}
+
+
+def _read_colour_table(image: Any) -> dict[int, tuple[int, int, int]]:
+    with suppress(ValueError):  # It has none.
+        return {value: colour[:3] for value, colour in image.colormap(1).items()}
+    return {}
 
 
 def _find_wavelengths(image: Any, tags: list[dict[str, str]]) -> NDArray[np.float64] | None:

@@ -19,6 +19,7 @@ from capsule_zoo.scenes.georeference import crs_from_epsg
 from capsule_zoo.scenes.io.arrays import rearrange
 from capsule_zoo.scenes.io.axes import has_columns_first
 from capsule_zoo.scenes.io.band_files import stack_bands
+from capsule_zoo.scenes.labels.legend import collect_colours
 
 # Metadata is read whole, so anything longer than this is not taken for it.
 MAX_METADATA_VALUES = 1 << 20
@@ -157,8 +158,15 @@ def _describe_raster(path: Path, entries: Entries, name: str) -> Variable:
         wavelengths=_find_wavelengths(entries, name) if len(kept) == 3 else None,
         good_bands=good if good.size else None,
         class_names=_find_class_names(path, entries, name),
+        class_colours=_read_colours(entry.attribute("colours").numbers()),
         **_find_grid(entries, name, dimensions),
     )
+
+
+def _read_colours(numbers: NDArray[Any]) -> dict[int, tuple[int, int, int]]:
+    """Read rows of an id, red, green and blue."""
+    rows = numbers.reshape(-1, 4) if numbers.size % 4 == 0 and np.isfinite(numbers).all() else ()
+    return collect_colours((int(key), "{:g} {:g} {:g}".format(*levels)) for key, *levels in rows)
 
 
 def _read_factor(entry: Entry, default: float) -> float | NDArray[Any]:
