@@ -14,6 +14,7 @@ from capsule_zoo._base.progress import Progress, silent
 from capsule_zoo.benchmarking import cases, meters
 from capsule_zoo.benchmarking.cases import BASELINE, Case
 from capsule_zoo.kernels import trial
+from capsule_zoo.kernels.arithmetic import full_float32
 from capsule_zoo.kernels.backends import find_obstacle, require_backend
 from capsule_zoo.training.world import choose_device
 
@@ -27,6 +28,7 @@ _TIMES = ("forward_ms", "training_ms", "training_ms_range")
 _FIELDS = (*_TIMES, "peak_mb", "speedup", "gemm_share", "skipped")
 
 
+@full_float32()
 def bench(
     suite: str = "layer",
     *,
@@ -94,7 +96,7 @@ def _measure(
         else:
             peak = meters.peak_bytes(contender.training, device)
             row["peak_mb"], ready[backend] = peak and peak / 1e6, contender
-    _require_agreement(case, results, device)
+    _require_agreement(case, results)
 
     forward = meters.time_in_turns([each.forward for each in ready.values()], device, rounds)
     training = meters.time_in_turns([each.training for each in ready.values()], device, rounds)
@@ -108,13 +110,11 @@ def _measure(
     return list(rows.values())
 
 
-def _require_agreement(case: Case, results: dict[str, torch.Tensor], device: torch.device) -> None:
+def _require_agreement(case: Case, results: dict[str, torch.Tensor]) -> None:
     """A time means nothing unless the answer is right."""
-    # cuDNN's convolutions round to TF32 by default.
-    limit = trial.tolerance(device, torch.float16 if device.type == "cuda" else torch.float32)
     for first, other in itertools.product(list(results)[:1], results):
         error = trial.relative_error([results[other]], [results[first]])
-        if not error <= limit:
+        if not error <= trial.AGREEMENT:
             raise RunError(
                 f"On {case.shape}, {other} differs from {first} by {error:.1e} of the result's "
                 "size. Run `capsule-zoo doctor`."

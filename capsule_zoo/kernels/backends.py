@@ -1,10 +1,8 @@
-"""The choice among the backends: by rule on a CPU, by checking and timing them on a GPU."""
+"""The choice among the backends: by rule and never by the clock, so that runs repeat."""
 
 import functools
 import importlib.util
 import os
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,16 +11,15 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from capsule_zoo._base.errors import InputError, choices, notice
 from capsule_zoo.kernels import native, trial, triton_sweep
+from capsule_zoo.kernels.arithmetic import allows_tf32
 from capsule_zoo.kernels.operators import is_ordinary
 from capsule_zoo.kernels.sweep import kernel_dtype
+from capsule_zoo.kernels.trial import Matrices
 
 BACKENDS = ("auto", "reference", "torch", "native", "triton")
 
 _FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
-_ROUNDS = 3
-_LARGEST_BATCH = 1024  # beyond it, every candidate's time grows in proportion
-_latest: dict[tuple[int, ...], str] = {}
 
 
 def find_obstacle(backend: str, device: torch.device) -> str:
@@ -58,6 +55,8 @@ def choose_backend(requested: str, poses: Tensor, weight: Tensor) -> str:
             _refuse(requested, _find_call_obstacle(poses, weight))
         if requested == "triton":
             _refuse(requested, triton_sweep.shape_obstacle(weight.shape))
+            if _can_check(poses, weight):
+                _refuse(requested, _find_triton_fault(*_describe_call(poses, weight)))
         return requested
     if _find_call_obstacle(poses, weight):
         return "torch"
@@ -66,11 +65,8 @@ def choose_backend(requested: str, poses: Tensor, weight: Tensor) -> str:
             return "native"
         if not torch.compiler.is_compiling():
             _announce_fallback()
-    elif poses.device.type == "cuda" and (
-        torch.compiler.is_compiling() or is_ordinary(poses, weight)
-    ):
-        with_triton = _HAS_TRITON and not triton_sweep.shape_obstacle(weight.shape)
-        return choose_fastest(poses, weight, with_triton=with_triton)
+    elif poses.device.type == "cuda":
+        return choose_on_gpu(poses, weight)
     return "torch"
 
 
@@ -106,59 +102,48 @@ def _announce_fallback() -> None:
     notice(f"Routing runs on the much slower torch backend, because {native.missing}.")
 
 
-def choose_fastest(poses: Tensor, weight: Tensor, *, with_triton: bool) -> str:
-    """Return a GPU's fastest sound backend. The first call for a shape measures, others recall."""
-    shape = tuple(weight.shape)
-    if torch.compiler.is_compiling() or (
-        poses.is_cuda and torch.cuda.is_current_stream_capturing()
-    ):
-        return _latest.get(shape, "torch")  # nothing can be run for real here
+def choose_on_gpu(poses: Tensor, weight: Tensor) -> str:
+    """Return ``triton`` if it serves this shape and passes its self-check, else ``torch``."""
+    if not _HAS_TRITON or triton_sweep.shape_obstacle(weight.shape):
+        return "torch"
+    is_sound = _can_check(poses, weight) and not _find_triton_fault(*_describe_call(poses, weight))
+    return "triton" if is_sound else "torch"
+
+
+def _can_check(poses: Tensor, weight: Tensor) -> bool:
+    return torch.compiler.is_dynamo_compiling() or is_ordinary(poses, weight)
+
+
+def _describe_call(poses: Tensor, weight: Tensor) -> tuple[Matrices, torch.device, torch.dtype]:
+    """Return all that the kernels are compiled for."""
+    _, parents, out_dim, in_dim = map(int, weight.shape)
     dtype = kernel_dtype("triton", torch.promote_types(poses.dtype, weight.dtype), poses.device)
-    batch = min(1 << (poses.shape[0] - 1).bit_length(), _LARGEST_BATCH)
-    training = torch.is_grad_enabled() and (poses.requires_grad or weight.requires_grad)
-    repeatable = torch.are_deterministic_algorithms_enabled()
-    trial_problem = (batch, *shape), poses.device, dtype
-    _latest[shape] = _measure(trial_problem, training, with_triton, repeatable)
-    return _latest[shape]
+    return (parents, out_dim, in_dim), poses.device, dtype
+
+
+def _find_triton_fault(matrices: Matrices, device: torch.device, dtype: torch.dtype) -> str:
+    return _check_triton(matrices, device, dtype, allows_tf32())
+
+
+# torch.compile then runs the check instead of tracing it. This is all that the decorator
+# assume_constant_result does, after importing the whole compiler.
+vars(_find_triton_fault)["_dynamo_marked_constant"] = True
 
 
 @functools.cache
-def _measure(like: tuple[Any, ...], training: bool, with_triton: bool, repeatable: bool) -> str:
-    sizes, device, dtype = like
+def _check_triton(matrices: Matrices, device: torch.device, dtype: torch.dtype, tf32: bool) -> str:
+    """Return how the kernels fail for these (parents, out_dim, in_dim), or an empty string."""
+    check = functools.partial(trial.self_check, "triton", device, dtype, [matrices])
     # The caller may be under inference mode, autocast or checkpointing, none of which is meant
-    # for the trial.
+    # for the check.
     with (
         torch.inference_mode(False),
         torch.autocast(device.type, enabled=False),
         torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved),
     ):
-        candidates = ["torch", "reference"]
-        if with_triton and _triton_is_sound(sizes[2:], device, dtype):
-            candidates.insert(0, "triton")
-        if repeatable:
-            return candidates[0]
-        problem = trial.random_problem(sizes, device, dtype)
-        return min(candidates, key=lambda backend: _time(problem, backend, training))
-
-
-@functools.cache
-def _triton_is_sound(matrices: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> bool:
-    """Check the kernels as compiled for these (parents, out_dim, in_dim), and say if they fail."""
-    check = functools.partial(trial.self_check, "triton", device, dtype, (19, 7, *matrices))
-    passed, fault = trial.judge_error(check, device, dtype)
-    if not passed:
-        notice(
-            f"The Triton kernels failed their self-check on {device} ({fault}), so routing runs "
-            "without them. `capsule-zoo doctor` shows more."
-        )
-    return passed
-
-
-def _time(problem: Sequence[Tensor], backend: str, training: bool) -> float:
-    forward = functools.partial(trial.route, problem[0], problem[1], backend)
-    work = functools.partial(trial.with_gradients, problem, backend) if training else forward
-    try:
-        work()  # compiles, and fills the allocator's cache
-        return min(trial.seconds(work, problem[0].device) for _ in range(_ROUNDS))
-    except torch.OutOfMemoryError:
-        return float("inf")
+        passed, found = trial.judge_error(check, device, dtype)
+    if passed:
+        return ""
+    fault = f"its kernels failed their self-check on {device} ({found})"
+    notice(f"Routing cannot use Triton, as {fault}. `capsule-zoo doctor` shows more.")
+    return fault

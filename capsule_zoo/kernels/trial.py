@@ -8,12 +8,20 @@ from torch import Tensor
 
 from capsule_zoo.kernels.arithmetic import allows_tf32
 from capsule_zoo.kernels.normalisers import NORMALISERS, normalise
+from capsule_zoo.kernels.operators import TARGET_SLOTS
 from capsule_zoo.kernels.sweep import Sweep
+from capsule_zoo.kernels.triton_sweep import size_to_loop
 
 PASSES = 3
+AGREEMENT = 1e-3
+"""The relative error within which two ways to run a whole model in float32 must agree."""
 
-# (batch, children, parents, out_dim, in_dim): sizes that fill no vector, and a tiny batch.
-_CHECK_SIZES = ((19, 7, 5, 7, 3), (1, 5, 3, 16, 8))
+Matrices = tuple[int, int, int]
+"""The parents, out_dim and in_dim of a layer."""
+
+# Sizes that fill no vector, then those of real layers. Between them, Triton runs on both numbers of
+# warps, with tensor cores and without.
+CHECKED_MATRICES = ((5, 7, 3), (10, 16, 8), (16, 16, 16))
 
 
 def _squash(total: Tensor) -> Tensor:
@@ -21,25 +29,27 @@ def _squash(total: Tensor) -> Tensor:
     return total * ((squared + 1e-12).sqrt() / (1 + squared))
 
 
-def route(poses: Tensor, weight: Tensor, backend: str, normaliser: str = "softmax") -> Tensor:
+def route(
+    poses: Tensor, weight: Tensor, backend: str, normaliser: str = "softmax", passes: int = PASSES
+) -> Tensor:
     """Return the parents' poses. ``reference`` is the best plain einsum form, on stored votes."""
     if backend == "reference":
-        return _route_stored_votes(poses, weight, normaliser)
+        return _route_stored_votes(poses, weight, normaliser, passes)
     sweep = Sweep(poses, weight, backend)
     target = pose = _squash(sweep(None, normaliser=normaliser))
-    for _ in range(PASSES - 1):
+    for _ in range(passes - 1):
         pose = _squash(sweep(target, normaliser=normaliser))
         target = target + pose
     return pose
 
 
-def _route_stored_votes(poses: Tensor, weight: Tensor, normaliser: str) -> Tensor:
+def _route_stored_votes(poses: Tensor, weight: Tensor, normaliser: str, passes: int) -> Tensor:
     # The order of each einsum's operands is the quickest of the eight; some take twice as long.
     votes = torch.einsum("ijdk,bik->bjid", weight, poses).contiguous()
     logits = votes.new_zeros(votes.shape[:3])
-    for done in range(1, PASSES + 1):
+    for done in range(1, passes + 1):
         pose = _squash(torch.einsum("bji,bjid->bjd", normalise(logits, normaliser, dim=1), votes))
-        if done < PASSES:
+        if done < passes:
             logits = logits + torch.einsum("bjid,bjd->bji", votes, pose)
     return pose
 
@@ -57,12 +67,12 @@ def random_problem(sizes: Sequence[int], device: torch.device, dtype: torch.dtyp
 
 
 def with_gradients(
-    problem: Sequence[Tensor], backend: str, normaliser: str = "softmax"
+    problem: Sequence[Tensor], backend: str, normaliser: str = "softmax", passes: int = PASSES
 ) -> tuple[Tensor, ...]:
     """Run forward and backward. Return the output, du and dW."""
     leaves = [tensor.detach().requires_grad_() for tensor in problem[:2]]
     with torch.enable_grad():
-        pose = route(leaves[0], leaves[1], backend, normaliser)
+        pose = route(leaves[0], leaves[1], backend, normaliser, passes)
     return pose.detach(), *torch.autograd.grad(pose, leaves, problem[2].to(pose.dtype))
 
 
@@ -78,7 +88,7 @@ def relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> floa
 def tolerance(device: torch.device, dtype: torch.dtype) -> float:
     """Return the relative error above which a backend counts as broken."""
     if dtype == torch.float32 and not (device.type == "cuda" and allows_tf32()):
-        return 1e-3
+        return 1e-4  # a single product in TF32 is out by more
     return 1e-1 if dtype == torch.bfloat16 else 2e-2
 
 
@@ -94,7 +104,10 @@ def judge_error(
 
 
 def self_check(
-    backend: str, device: torch.device, dtype: torch.dtype, sizes: Sequence[int] = ()
+    backend: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    shapes: Sequence[Matrices] = CHECKED_MATRICES,
 ) -> float:
     """Return a backend's worst error in the output, du and dW, against float64 on the CPU."""
     # Rounding can change which parent is a child's extreme, and with it max-min's gradient.
@@ -102,12 +115,16 @@ def self_check(
     normalisers = [name for name in NORMALISERS if precise or name != "max-min"]
     actual: list[Tensor] = []
     expected: list[Tensor] = []
-    for each in [sizes] if sizes else _CHECK_SIZES:
-        problem = random_problem(each, device, dtype)
-        exact = [tensor.cpu().double() for tensor in problem]
-        for normaliser in normalisers:
-            actual += with_gradients(problem, backend, normaliser)
-            expected += with_gradients(exact, "reference", normaliser)
+    for matrices in shapes:
+        batch, children = size_to_loop(matrices, dtype)
+        cases = [(batch, name, PASSES) for name in normalisers]
+        # One pass alone, and more than one call of the gradients' kernel takes.
+        cases += [(1, "softmax", 1), (1, "softmax", TARGET_SLOTS + 2)]
+        for samples, normaliser, passes in cases:
+            problem = random_problem((samples, children, *matrices), device, dtype)
+            exact = [tensor.cpu().double() for tensor in problem]
+            actual += with_gradients(problem, backend, normaliser, passes)
+            expected += with_gradients(exact, "reference", normaliser, passes)
     return relative_error(actual, expected)
 
 

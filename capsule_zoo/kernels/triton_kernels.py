@@ -10,7 +10,8 @@ import triton.language as tl
 
 from capsule_zoo.kernels.normalisers import NORMALISERS
 
-# The normaliser is a run-time argument, so that one compilation and one self-check cover all four.
+# The normaliser and the gradients' count of operands are run-time arguments, so that the self-check
+# covers every kernel that is compiled for a layer.
 _LEAKY = tl.constexpr(NORMALISERS.index("leaky"))
 _SIGMOID = tl.constexpr(NORMALISERS.index("sigmoid"))
 _MAX_MIN = tl.constexpr(NORMALISERS.index("max-min"))
@@ -21,7 +22,9 @@ _VARYING = ["batch", "children", "chunk_size", "normaliser"]
 def _product(left, right, PRECISION: tl.constexpr):
     """A matrix product, accumulated in float32. Without a precision, no tensor cores are used."""
     if PRECISION == "":
-        result = tl.sum(left.to(tl.float32)[:, :, None] * right.to(tl.float32)[None, :, :], 1)
+        # The inner axis comes first: Triton 3.6 turns a sum over the middle one into a TF32 dot.
+        columns, rows = tl.trans(left).to(tl.float32), right.to(tl.float32)
+        result = tl.sum(columns[:, :, None] * rows[:, None, :], 0)
     else:
         result = tl.dot(left, right, input_precision=PRECISION)
     return result
@@ -118,12 +121,12 @@ def sum_votes_kernel(
     tl.store(partial_sums + chunk * size + start * (M * D) + at, total, inside)
 
 
-@triton.jit(do_not_specialize=_VARYING)
+@triton.jit(do_not_specialize=[*_VARYING, "count"])
 def gradients_kernel(
     poses, weight, operands, d_poses, partial_d_weight, batch, children, chunk_size, normaliser,
-    M: tl.constexpr, D: tl.constexpr, K: tl.constexpr,
+    count, M: tl.constexpr, D: tl.constexpr, K: tl.constexpr,
     PAD_M: tl.constexpr, PAD_D: tl.constexpr, PAD_K: tl.constexpr, BLOCK: tl.constexpr,
-    OPERANDS: tl.constexpr, PRECISION: tl.constexpr,
+    PRECISION: tl.constexpr,
 ):  # fmt: skip
     """One program takes one child through a chunk of the blocks of samples."""
     child = tl.program_id(0).to(tl.int64)
@@ -146,9 +149,9 @@ def gradients_kernel(
         votes = tl.reshape(_product(pose, matrix, PRECISION), (BLOCK, PAD_M, PAD_D))
 
         d_votes = tl.zeros((BLOCK, PAD_M, PAD_D), tl.float32)
-        if OPERANDS % 2 == 1:
-            d_votes += tl.load(operand + (OPERANDS - 1) * size + at, inside, 0.0)
-        for _ in range(OPERANDS // 2):
+        if count % 2 == 1:
+            d_votes += tl.load(operand + (count - 1) * size + at, inside, 0.0)
+        for _ in range(count // 2):
             target = tl.load(operand + at, inside, 0.0)
             upstream = tl.load(operand + size + at, inside, 0.0)
             operand += 2 * size

@@ -17,6 +17,7 @@ _TENSOR_CORE_TILE = 8192  # the most numbers in a tile of votes or weights that 
 _SHARED_MEMORY = 64 << 10  # bytes that any GPU allows a program
 _LARGEST_TILE = 32768
 _PROGRAMS = 512  # enough to give each multiprocessor of a large GPU several
+_LEAST_CHUNK = 3  # steps of a program's loop; so even the self-check's small problem loops
 
 
 def _pad_to_power(size: int) -> int:
@@ -57,6 +58,12 @@ def constants(weight_shape: Sequence[int], dtype: torch.dtype, *, backward: bool
     }
 
 
+def size_to_loop(matrices: Sequence[int], dtype: torch.dtype) -> tuple[int, int]:
+    """Return a batch and children on which each kernel loops, in a whole chunk and a part."""
+    blocks = [constants((1, *matrices), dtype, backward=back)["BLOCK"] for back in (False, True)]
+    return _LEAST_CHUNK * max(blocks) + 3, 2 * _LEAST_CHUNK + 1
+
+
 def sum_votes(poses: Tensor, weight: Tensor, operands: Tensor, normaliser: str) -> Tensor:
     """Return the sums that ``operators.py`` describes."""
     from capsule_zoo.kernels.triton_kernels import sum_votes_kernel
@@ -66,6 +73,7 @@ def sum_votes(poses: Tensor, weight: Tensor, operands: Tensor, normaliser: str) 
     chunks, chunk_size = _split_loop(weight.shape[0], blocks)
     partial = poses.new_empty((chunks, *operands.shape[1:]), dtype=torch.float32)
     kernel = sum_votes_kernel[blocks, chunks]
+    sizes["OPERANDS"] = len(operands)
     _launch(kernel, sizes, (poses, weight, operands, partial), chunk_size, normaliser)
     return partial.sum(0)
 
@@ -82,6 +90,7 @@ def gradients(
     d_poses = poses.new_empty(poses.shape, dtype=torch.float32)
     partial = weight.new_empty((chunks, *weight.shape), dtype=torch.float32)
     kernel = gradients_kernel[weight.shape[0], chunks]
+    sizes["count"] = len(operands)
     _launch(kernel, sizes, (poses, weight, operands, d_poses, partial), chunk_size, normaliser)
     return d_poses, partial.sum(0) if chunks > 1 else partial[0]
 
@@ -91,7 +100,7 @@ def _split_loop(steps: int, programs: int) -> tuple[int, int]:
 
     Each chunk writes a partial result: unlike atomic additions, their sum repeats exactly.
     """
-    chunk_size = math.ceil(steps / math.ceil(_PROGRAMS / programs))
+    chunk_size = max(math.ceil(steps / math.ceil(_PROGRAMS / programs)), min(steps, _LEAST_CHUNK))
     return math.ceil(steps / chunk_size), chunk_size
 
 
@@ -110,6 +119,5 @@ def _launch(
             *poses.shape[:2],
             chunk_size,
             NORMALISERS.index(normaliser),
-            OPERANDS=count,
             **sizes,
         )

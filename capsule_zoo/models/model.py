@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from capsule_zoo._base.errors import InputError
 from capsule_zoo.contracts import InputShape, Loss, Output
-from capsule_zoo.kernels.trial import relative_error, tolerance
+from capsule_zoo.kernels.arithmetic import full_float32
+from capsule_zoo.kernels.trial import AGREEMENT, relative_error
 from capsule_zoo.models.parts import Parts
 from capsule_zoo.registry import default_name
 
@@ -76,6 +77,7 @@ class Model(nn.Module):
 
 
 @torch.no_grad()
+@full_float32()
 def scan_matches_forward(model: Model, device: torch.device) -> bool:
     """Try both on a random tile: a subclass inherits ``can_scan`` whatever its ``forward`` does."""
     channels, height, width = model.input_shape
@@ -83,9 +85,7 @@ def scan_matches_forward(model: Model, device: torch.device) -> bool:
     tile = torch.randn(1, channels, height + 1, width + 2, generator=generator).to(device)
     windows = [tile[..., r : r + height, c : c + width] for r in range(2) for c in range(3)]
     expected, found = model(torch.cat(windows)).scores.unflatten(0, (2, 3)), model.scan(tile)
-    # cuDNN's convolutions round to TF32 by default.
-    limit = tolerance(device, torch.float16 if device.type == "cuda" else torch.float32)
-    return found.shape == expected.shape and relative_error([found], [expected]) <= limit
+    return found.shape == expected.shape and relative_error([found], [expected]) <= AGREEMENT
 
 
 def require_input_shape(inputs: Tensor, shape: InputShape) -> None:

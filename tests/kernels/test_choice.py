@@ -125,66 +125,59 @@ class TestOnAGpu:
                 return getattr(native.NativeKernels(*arguments[:2]), name)(*arguments)
 
             monkeypatch.setattr(triton_sweep, name, kernel)
-        monkeypatch.setattr(backends, "_latest", {})
+        monkeypatch.setattr(backends, "_HAS_TRITON", True)
+        monkeypatch.setattr(backends, "find_obstacle", lambda backend, device: "")
         yield
-        backends._measure.cache_clear()
-        backends._triton_is_sound.cache_clear()
+        backends._check_triton.cache_clear()
 
-    @pytest.fixture
-    def timed(self, monkeypatch):
-        times = {"triton": 1, "torch": 2, "reference": 3}
-        clock = mock.Mock(
-            side_effect=lambda problem, backend, training: times[backend], times=times
-        )
-        monkeypatch.setattr(backends, "_time", clock)
-        return clock
-
-    @pytest.mark.parametrize("winner", ["triton", "torch", "reference"])
-    def test_the_fastest_wins_and_is_timed_once_per_shape(self, timed, winner):
-        timed.times[winner] = 0
-        for poses in (POSES, POSES, torch.zeros(4, 5, 4)):
-            assert backends.choose_fastest(poses, WEIGHT, with_triton=True) == winner
-        assert timed.call_count == 3
-        backends.choose_fastest(torch.zeros(40, 5, 4), WEIGHT, with_triton=True)
-        assert timed.call_count == 6
+    def test_triton_is_checked_once_for_each_shape_and_type(self, monkeypatch):
+        check = mock.Mock(wraps=trial.self_check)
+        monkeypatch.setattr(trial, "self_check", check)
+        for poses in (POSES, POSES, torch.zeros(40, 5, 4)):
+            assert backends.choose_on_gpu(poses, WEIGHT) == "triton"
+        assert check.call_count == 1
+        check.return_value = 0.0
+        backends.choose_on_gpu(POSES, WEIGHT[:, :2])
+        backends.choose_on_gpu(POSES.half(), WEIGHT.half())
+        monkeypatch.setattr(backends, "allows_tf32", lambda: True)
+        backends.choose_on_gpu(POSES, WEIGHT)
+        assert check.call_count == 4
 
     @pytest.mark.parametrize(
         ("fault", "message"),
         [
             (lambda d_poses, d_weight: (d_poses, 1.01 * d_weight), "relative error 1.0e-02"),
+            (lambda d_poses, d_weight: (d_poses, d_weight.half().float()), "e-04"),  # as TF32
             (lambda d_poses, d_weight: (d_poses * torch.nan, d_weight), "relative error nan"),
             (mock.Mock(side_effect=OSError("no ptxas")), "OSError: no ptxas"),
         ],
     )
-    def test_faulty_kernels_are_left_out(self, timed, monkeypatch, caplog, fault, message):
+    def test_faulty_kernels_are_left_out_or_refused(self, monkeypatch, caplog, fault, message):
         sound = triton_sweep.gradients
         monkeypatch.setattr(triton_sweep, "gradients", lambda *given: fault(*sound(*given)))
-        assert backends.choose_fastest(POSES, WEIGHT, with_triton=True) == "torch"
+        assert backends.choose_on_gpu(POSES, WEIGHT) == "torch"
         assert "failed their self-check" in caplog.text and message in caplog.text
+        with pytest.raises(cz.InputError, match=f"failed their self-check.*{message}"):
+            choose_backend("triton", POSES, WEIGHT)
 
-    def test_deterministic_mode_times_nothing(self, timed, monkeypatch):
-        monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
-        assert backends.choose_fastest(POSES, WEIGHT, with_triton=True) == "triton"
-        assert not timed.called
+    @pytest.mark.parametrize(("factor", "expected"), [(1, 1), (2, 0)], ids=["sound", "faulty"])
+    def test_a_compiled_first_call_is_checked_too(self, monkeypatch, factor, expected):
+        sound = triton_sweep.sum_votes
+        monkeypatch.setattr(triton_sweep, "sum_votes", lambda *given: factor * sound(*given))
 
-    def test_a_candidate_that_runs_out_of_memory_loses(self, monkeypatch):
-        route = trial.route
+        def is_triton(poses, weight):
+            return poses.new_full((), backends.choose_on_gpu(poses, weight) == "triton")
 
-        def only_torch_fits(poses, weight, backend):
-            if backend != "torch":
-                raise torch.OutOfMemoryError
-            return route(poses, weight, backend)
-
-        monkeypatch.setattr(trial, "route", only_torch_fits)
-        assert backends.choose_fastest(POSES, WEIGHT, with_triton=False) == "torch"
+        torch.compiler.reset()
+        assert torch.compile(is_triton, backend="eager", fullgraph=True)(POSES, WEIGHT) == expected
 
     def test_the_trial_leaves_the_callers_state_alone(self, caplog):
         state = torch.get_rng_state()
         with torch.inference_mode():
-            backends.choose_fastest(POSES, WEIGHT, with_triton=True)
+            backends.choose_on_gpu(POSES, WEIGHT[:, :2])
 
         def block(weight):
-            backends.choose_fastest(POSES, weight, with_triton=True)
+            backends.choose_on_gpu(POSES, weight)
             return weight.square().sum()
 
         weight = WEIGHT.clone().requires_grad_()
