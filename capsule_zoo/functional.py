@@ -8,7 +8,15 @@ from capsule_zoo.kernels.backends import find_transform_obstacle
 from capsule_zoo.kernels.normalisers import normalise
 from capsule_zoo.kernels.operators import is_ordinary
 
-__all__ = ["class_mask", "length", "normalise", "reconstruction_error", "widened"]
+__all__ = [
+    "class_mask",
+    "length",
+    "margin_loss",
+    "normalise",
+    "reconstruction_error",
+    "spread_loss",
+    "widened",
+]
 
 
 def widened(values: Tensor) -> Tensor:
@@ -64,6 +72,43 @@ def has_class_columns(targets: Tensor, classes: int) -> bool:
             "indices of two objects. Pass one-hot rows as floats: targets.float()."
         )
     return bool((targets <= 1).all())
+
+
+def margin_loss(
+    scores: Tensor,
+    targets: Tensor,
+    *,
+    upper: float = 0.9,
+    lower: float = 0.1,
+    absent_weight: float = 0.5,
+    squared: bool = True,
+) -> Tensor:
+    """Return the batch's mean margin loss of ``(batch, classes)`` capsule lengths.
+
+    Present classes should reach ``upper``, and the others stay under ``lower``. ``targets`` are
+    as for ``class_mask``. Eq. 4 of Sabour, Frosst and Hinton (2017), arXiv:1710.09829.
+    """
+    scores = widened(scores)
+    present = class_mask(targets, scores.shape[1]).to(scores.dtype)
+    power = 2 if squared else 1
+    too_short = (upper - scores).relu() ** power
+    too_long = (scores - lower).relu() ** power
+    return (present * too_short + absent_weight * (1 - present) * too_long).sum(dim=1).mean()
+
+
+def spread_loss(scores: Tensor, targets: Tensor, *, margin: float = 0.9) -> Tensor:
+    """Return the batch's mean spread loss of ``(batch, classes)`` activations.
+
+    Each present class should lead each absent one by ``margin``. ``targets`` are as for
+    ``class_mask``. Hinton, Sabour and Frosst (2018) raise the margin from 0.2 during training.
+    """
+    scores = widened(scores)
+    present = class_mask(targets, scores.shape[1]).to(scores.dtype)
+    most_objects = 1 if targets.ndim == 1 else min(targets.shape[1], scores.shape[1])
+    shares, wanted = present.topk(most_objects)
+    costs = (margin - scores.gather(1, wanted)[:, :, None] + scores[:, None]).relu().square()
+    costs = costs.scatter(2, wanted[:, :, None], 0.0)
+    return (shares[:, :, None] * costs * (1 - present[:, None])).sum(dim=(1, 2)).mean()
 
 
 def reconstruction_error(reconstruction: Tensor, target: Tensor) -> Tensor:

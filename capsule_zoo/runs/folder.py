@@ -157,7 +157,8 @@ def write_history(folder: Path, history: Sequence[Mapping[str, float]]) -> None:
     """Write a row for each epoch that has ended."""
     if history:
         text = io.StringIO()
-        writer = csv.DictWriter(text, list(history[0]), lineterminator="\n")
+        columns = dict.fromkeys(key for row in history for key in row)
+        writer = csv.DictWriter(text, list(columns), "nan", lineterminator="\n")
         writer.writeheader()
         writer.writerows(history)
         write_text(folder / HISTORY, text.getvalue())

@@ -2,14 +2,14 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from capsule_zoo._base.errors import RunError
+from capsule_zoo._base.errors import RunError, notice
 from capsule_zoo._base.progress import Progress, silent
 from capsule_zoo.kernels.arithmetic import full_float32, repeatable
 from capsule_zoo.models.model import Model
@@ -17,11 +17,17 @@ from capsule_zoo.training.batches import Samples
 from capsule_zoo.training.interrupts import Interrupted, defer_signals
 from capsule_zoo.training.scoring import measure_accuracy
 from capsule_zoo.training.settings import TrainSettings
-from capsule_zoo.training.step import Stepper, learning_rate
+from capsule_zoo.training.step import OwnOptimizer, Stepper
 from capsule_zoo.training.world import World, reseed
 
 # Reading the loss waits for the device, so it is done only this often.
 _STEPS_PER_LOOK = 25
+
+Callback = Callable[[dict[str, float], Model], object]
+"""Takes an epoch's row of the history, to which it may add, and the network in evaluation mode.
+
+It ends the training by raising ``StopIteration``.
+"""
 
 
 @dataclass
@@ -50,14 +56,18 @@ class Trainer:
         world: World,
         progress: Progress = silent,
         save: Callable[[State], None] = lambda state: None,
+        optimizer: OwnOptimizer | None = None,
+        callbacks: Sequence[Callback] = (),
     ) -> None:
         self.network, self.settings, self.world = network, settings, world
-        self._save, self._progress = save, progress
-        self._stepper = Stepper(network, settings, world)
+        self._save, self._progress, self._callbacks = save, progress, callbacks
+        self._stepper = Stepper(network, settings, world, optimizer)
         self.history: list[dict[str, float]] = []
         self.seconds = 0.0
         self._position = 0  # Steps taken in the epoch that is under way.
         self._totals = torch.zeros(3, dtype=torch.float64, device=world.device)
+        self._figures: dict[str, Tensor] = {}  # Each one's sum and count in this epoch.
+        self._is_stopped = False
         self._best: dict[str, Tensor] = {}
         self._mean: dict[str, Tensor] = {}
         self._averaged = 0
@@ -69,18 +79,20 @@ class Trainer:
         if state is not None:
             self._restore(state)
         with full_float32(), repeatable(self.world.device), defer_signals() as read_signal:
-            while len(self.history) < self.settings.epochs and not self._is_out_of_patience():
-                rate = self._run_epoch(samples, read_signal)
-                self._finish_epoch(rate, validation)
+            while len(self.history) < self.settings.epochs and not self._should_stop():
+                self._run_epoch(samples, read_signal)
+                self._finish_epoch(validation)
                 self._stop_on(read_signal())
         weights = self._keep_final_weights(validation)
         self.network.eval()
         return Outcome(self.history, weights)
 
     def _gather_state(self) -> State:
+        moments, stepping = self._stepper.state()
         tensors = (
             add_prefix("network", self.network.state_dict())
-            | add_prefix("optimizer", self._stepper.state())
+            | add_prefix("optimizer", moments)
+            | add_prefix("figures", self._total_figures())
             | add_prefix("best", self._best)
             | add_prefix("mean", self._mean)
             | {"totals": self.world.total(self._totals)}
@@ -90,22 +102,24 @@ class Trainer:
             "position": self._position,
             "averaged": self._averaged,
             "seconds": self.seconds,
-            "scaler": self._stepper.scaler.state_dict(),
+            "stopped": self._is_stopped,
         }
-        return State(tensors, facts)
+        return State(tensors, facts | stepping)
 
     def _restore(self, state: State) -> None:
         tensors = {name: tensor.to(self.world.device) for name, tensor in state.tensors.items()}
         self.network.load_state_dict(take_prefixed("network", tensors))
-        self._stepper.restore(take_prefixed("optimizer", tensors))
-        self._stepper.scaler.load_state_dict(state.facts["scaler"])
+        self._stepper.restore(take_prefixed("optimizer", tensors), state.facts)
+        figures = take_prefixed("figures", tensors)
+        self._figures = {name: sums * self.world.is_main for name, sums in figures.items()}
+        self._is_stopped = state.facts.get("stopped", False)
         self._best, self._mean = take_prefixed("best", tensors), take_prefixed("mean", tensors)
         self._totals = tensors["totals"] * self.world.is_main
         self.history, self.seconds = state.facts["history"], state.facts["seconds"]
         self._position, self._averaged = state.facts["position"], state.facts["averaged"]
 
-    def _run_epoch(self, samples: Samples, read_signal: Callable[[], int]) -> float:
-        """Take the rest of this epoch's steps, and return the learning rate of the last."""
+    def _run_epoch(self, samples: Samples, read_signal: Callable[[], int]) -> None:
+        """Take the rest of this epoch's steps."""
         settings, world, epoch = self.settings, self.world, len(self.history)
         reseed(world.device, settings.seed, "order", epoch)
         batches = split_batches(samples.order(), settings.batch_size, world.size)
@@ -117,6 +131,9 @@ class Trainer:
             own = indices[world.rank :: world.size]
             batch = samples.batch(own, augment=True)
             self._totals += self._stepper(batch, step / steps, len(own) * world.size / len(indices))
+            for name, mean in self._stepper.figures.items():
+                sums = torch.stack([mean, torch.ones_like(mean)]) * len(own)
+                self._figures[name] = self._figures.get(name, 0) + sums
             if step >= steps * (1 - settings.average):
                 self._add_to_mean()
             if self._position % _STEPS_PER_LOOK == 0:
@@ -125,20 +142,36 @@ class Trainer:
             self.seconds += time.perf_counter() - started
             self._progress("Training", step + 1, steps, note)
             self._stop_on(read_signal())
-        return learning_rate(settings, ((epoch + 1) * len(batches) - 1) / steps)
 
-    def _finish_epoch(self, rate: float, validation: Samples | None) -> None:
+    def _finish_epoch(self, validation: Samples | None) -> None:
         loss, accuracy = self._read_totals()
         row = {"epoch": len(self.history) + 1, "loss": loss, "train_accuracy": accuracy}
         self.world.copy_from_main(self.network)
         if validation is not None:
             row["validation_accuracy"] = measure_accuracy(self.network, validation, self.world)
-        self.history.append(row | {"learning_rate": rate, "seconds": round(self.seconds, 3)})
+        row |= {"learning_rate": self._stepper.read_rates()[0], "seconds": round(self.seconds, 3)}
+        row |= {name: float(sums[0] / sums[1]) for name, sums in self._total_figures().items()}
+        self.history.append(row | self._call_back(dict(row)))
         if validation is not None and self._find_best_row() is self.history[-1]:
             self._best = {name: t.clone() for name, t in self.network.state_dict().items()}
-        self._position = 0
+        self._position, self._figures = 0, {}
         self._totals = torch.zeros_like(self._totals)
         self._save_state()
+
+    def _total_figures(self) -> dict[str, Tensor]:
+        return {name: self.world.total(self._figures[name]) for name in sorted(self._figures)}
+
+    def _call_back(self, row: dict[str, float]) -> dict[str, float]:
+        """Return what the callbacks add to the row."""
+        known = set(row)
+        for callback in self._callbacks:
+            try:
+                callback(row, self.network.eval())
+            except StopIteration:
+                notice(f"A callback ended the training after epoch {len(self.history) + 1}.")
+                self._is_stopped = True
+        self._is_stopped = bool(self.world.largest(int(self._is_stopped)))
+        return {name: float(value) for name, value in row.items() if name not in known}
 
     def _stop_on(self, signal: int) -> None:
         if signal := self.world.largest(signal):
@@ -171,9 +204,9 @@ class Trainer:
         """Of equally good epochs, the last has trained longest."""
         return max(reversed(self.history), key=lambda row: row["validation_accuracy"])
 
-    def _is_out_of_patience(self) -> bool:
-        if not self.settings.patience or not self.history:
-            return False
+    def _should_stop(self) -> bool:
+        if self._is_stopped or not self.settings.patience or not self.history:
+            return self._is_stopped
         first_best = max(self.history, key=lambda row: row["validation_accuracy"])
         return len(self.history) - first_best["epoch"] >= self.settings.patience
 

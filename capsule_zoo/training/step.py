@@ -1,17 +1,22 @@
 """One optimisation step: the loss, the optimiser and its schedule."""
 
 import math
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
+from capsule_zoo._base.errors import InputError
 from capsule_zoo.functional import reconstruction_error
 from capsule_zoo.models.model import Model
 from capsule_zoo.training.batches import Batch
 from capsule_zoo.training.settings import TrainSettings
 from capsule_zoo.training.world import World
+
+OwnOptimizer: TypeAlias = torch.optim.Optimizer | Callable[..., torch.optim.Optimizer]
+"""An optimiser, or a function that makes one from a list of parameters."""
 
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -31,7 +36,7 @@ class _Objective(nn.Module):
         self.settings = settings
         self.run = torch.compile(network.forward) if settings.compile else network.__call__
 
-    def forward(self, batch: Batch, progress: float) -> tuple[Tensor, Tensor]:
+    def forward(self, batch: Batch, progress: float) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         with use_precision(self.settings.precision, batch.inputs.device):
             output = self.run(batch.inputs, batch.labels)
         loss = self.network.loss(output, batch.labels, progress)
@@ -39,22 +44,36 @@ class _Objective(nn.Module):
             target = batch.inputs if batch.targets is None else batch.targets
             error = reconstruction_error(output.reconstruction, target)
             loss = loss + self.settings.reconstruction_weight * error
-        return loss, count_correct(output.scores.detach(), batch.labels)
+        figures = dict(output.figures or {})
+        if output.loss is not None:
+            loss, figures["routing_loss"] = loss + output.loss.mean(), output.loss
+        means = {name: values.detach().double().mean() for name, values in figures.items()}
+        return loss, count_correct(output.scores.detach(), batch.labels), means
 
 
 class Stepper:
-    """Owns the optimiser. A step never waits for the device."""
+    """Owns the optimiser. A step never waits for the device.
 
-    def __init__(self, network: Model, settings: TrainSettings, world: World) -> None:
+    Attributes:
+        figures: The mean of each figure that the network gave in the latest step.
+    """
+
+    def __init__(
+        self, network: Model, settings: TrainSettings, world: World, own: OwnOptimizer | None = None
+    ) -> None:
         self.settings = settings
+        self.figures: dict[str, Tensor] = {}
         self.objective: nn.Module = _Objective(network, settings)
         if world.size > 1:
             self.objective = nn.parallel.DistributedDataParallel(
                 self.objective, find_unused_parameters=True
             )
-        self.optimizer = torch.optim.AdamW(
-            _group_parameters(network, settings.weight_decay), fused=world.device.type != "meta"
-        )
+        if own is None:
+            own = torch.optim.AdamW(
+                _group_parameters(network, settings), fused=world.device.type != "meta"
+            )
+        self.optimizer = make_optimizer(network, own)
+        self._peaks = self.read_rates()
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=settings.precision == "fp16")
 
     def __call__(self, batch: Batch, progress: float, share: float = 1.0) -> Tensor:
@@ -63,10 +82,11 @@ class Stepper:
         ``share`` is this batch's size over the mean of all processes', so that gradients
         averaged over uneven batches are still those of the whole batch.
         """
-        for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate(self.settings, progress) * group["factor"]
-        self.optimizer.zero_grad()
-        loss, correct = self.objective(batch, progress)
+        if self.settings.schedule != "constant":  # Or else a callback is free to set the rates.
+            factor = learning_rate(self.settings, progress) / self.settings.learning_rate
+            self._write_rates([peak * factor for peak in self._peaks])
+        self.objective.zero_grad()
+        loss, correct, self.figures = self.objective(batch, progress)
         self.scaler.scale(loss * share).backward()
         if self.settings.clip:
             self.scaler.unscale_(self.optimizer)
@@ -76,33 +96,74 @@ class Stepper:
         size = torch.full_like(correct, len(batch.labels))
         return torch.stack([loss.detach().double() * size, correct, size])
 
-    def state(self) -> dict[str, Tensor]:
-        """Return the optimiser's tensors by name."""
-        moments = self.optimizer.state_dict()["state"]
-        return {f"{index}.{name}": t for index, own in moments.items() for name, t in own.items()}
+    def read_rates(self) -> list[float]:
+        """Return the learning rate of each group of parameters."""
+        return [float(group["lr"]) for group in self.optimizer.param_groups]
 
-    def restore(self, tensors: dict[str, Tensor]) -> None:
-        """Undo ``state``."""
-        moments: dict[int, dict[str, Tensor]] = {}
+    def _write_rates(self, rates: list[float]) -> None:
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
+
+    def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """Return the optimiser's tensors by name, and the facts that are no tensors."""
+        moments = self.optimizer.state_dict()["state"]
+        named = {f"{index}.{name}": v for index, own in moments.items() for name, v in own.items()}
+        tensors = {key: value for key, value in named.items() if isinstance(value, Tensor)}
+        numbers = {key: value for key, value in named.items() if key not in tensors}
+        rates = {"rates": self.read_rates(), "peaks": self._peaks}
+        return tensors, {"numbers": numbers, "scaler": self.scaler.state_dict(), **rates}
+
+    def restore(self, tensors: dict[str, Tensor], facts: dict[str, Any]) -> None:
+        """Undo ``state``. Format 1 has only the scaler's facts."""
+        self.scaler.load_state_dict(facts["scaler"])
+        self._peaks = facts.get("peaks", self._peaks)
+        self._write_rates(facts.get("rates", self._peaks))
+        moments: dict[int, dict[str, Any]] = {}
         ordered = [p for group in self.optimizer.param_groups for p in group["params"]]
-        for key, tensor in tensors.items():
+        for key, value in (tensors | facts.get("numbers", {})).items():
             index, _, name = key.partition(".")
             parameter = ordered[int(index)]
             # The fused optimiser walks memory, so moments must be laid out as their parameter.
-            laid_out = torch.empty_like(parameter).copy_(tensor) if name != "step" else tensor
-            moments.setdefault(int(index), {})[name] = laid_out
+            if name != "step" and getattr(value, "shape", None) == parameter.shape:
+                value = torch.empty_like(parameter).copy_(value)
+            moments.setdefault(int(index), {})[name] = value
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
 
 
-def _group_parameters(network: Model, weight_decay: float) -> list[dict[str, Any]]:
+def make_optimizer(network: Model, own: OwnOptimizer) -> torch.optim.Optimizer:
+    """Return an optimiser for this network. One that is made here follows its rate factors."""
+    learned = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    optimizer = own(learned) if callable(own) else own
+    if not isinstance(optimizer, torch.optim.Optimizer) or isinstance(optimizer, torch.optim.LBFGS):
+        raise InputError(
+            "optimizer is a torch optimiser that steps without a closure, or a function from "
+            f"parameters to one, but gives {type(optimizer).__name__}."
+        )
+    held = {each for group in optimizer.param_groups for each in group["params"]}
+    if held.isdisjoint(learned):
+        raise InputError(
+            "The optimizer holds none of this model's parameters. Pass its model as model=, or "
+            "pass a function: optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.1)"
+        )
+    for name, factor in network.rate_factors.items() if callable(own) else ():
+        parameter = network.get_parameter(name)
+        if parameter in held:
+            group = next(g for g in optimizer.param_groups if parameter in set(g["params"]))
+            group["params"] = [other for other in group["params"] if other is not parameter]
+            optimizer.add_param_group(group | {"params": [parameter], "lr": group["lr"] * factor})
+    return optimizer
+
+
+def _group_parameters(network: Model, settings: TrainSettings) -> list[dict[str, Any]]:
     """Group parameters by their share of the rate, which must not change how fast they decay."""
     groups: dict[tuple[float, bool], list[nn.Parameter]] = {(1.0, True): [], (1.0, False): []}
     for name, parameter in network.named_parameters():
         if parameter.requires_grad:
             key = network.rate_factors.get(name, 1.0), parameter.ndim > 1
             groups.setdefault(key, []).append(parameter)
+    rate, decay = settings.learning_rate, settings.weight_decay
     return [
-        {"params": members, "factor": factor, "weight_decay": decays * weight_decay / factor}
+        {"params": members, "lr": rate * factor, "weight_decay": decays * decay / factor}
         for (factor, decays), members in groups.items()
     ]
 

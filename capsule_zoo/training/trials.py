@@ -8,7 +8,7 @@ from torch import Tensor
 
 from capsule_zoo._base.errors import InputError, choices
 from capsule_zoo._base.memory import TRAINING_BYTES, measure_sample_bytes, require_memory
-from capsule_zoo.contracts import Capsules
+from capsule_zoo.contracts import Capsules, Output
 from capsule_zoo.layers.agreement import require_agreement
 from capsule_zoo.layers.routed import RoutedLayer
 from capsule_zoo.models.model import Model
@@ -17,6 +17,8 @@ from capsule_zoo.training.batches import Samples
 from capsule_zoo.training.settings import TrainSettings
 from capsule_zoo.training.step import use_precision
 from capsule_zoo.training.world import World
+
+_OWN_COLUMNS = "epoch loss train_accuracy validation_accuracy learning_rate seconds routing_loss"
 
 
 def try_network(network: Model, samples: Samples, settings: TrainSettings, world: World) -> str:
@@ -42,10 +44,12 @@ def try_network(network: Model, samples: Samples, settings: TrainSettings, world
     batch = samples.batch(order[: min(own_size, 2)], augment=True)
     layers = [layer for layer in trial.modules() if isinstance(layer, RoutedLayer)]
     arguments: dict[RoutedLayer, tuple[Tensor | Capsules, ...]] = {}
+    routed: list[Capsules] = []
     try:
         with torch.no_grad(), ExitStack() as hooks:
             for layer in layers:
                 hooks.enter_context(layer.register_forward_pre_hook(arguments.__setitem__))
+                hooks.enter_context(layer.register_forward_hook(lambda *io: routed.append(io[-1])))
             with use_precision(settings.precision, world.device):
                 output = trial(batch.inputs, batch.labels)
             trial.loss(output, batch.labels, 0.0)
@@ -55,6 +59,7 @@ def try_network(network: Model, samples: Samples, settings: TrainSettings, world
         raise InputError(
             f"This model cannot train on one sample at a time ({error}). Raise --batch-size."
         ) from error
+    _require_terms(routed, output)
     backends = "+".join(sorted({layer.backend_used for layer in layers})) or "none"
     per_sample = measure_sample_bytes(trial, batch.inputs, batch.labels)
     require_memory(
@@ -67,3 +72,14 @@ def try_network(network: Model, samples: Samples, settings: TrainSettings, world
         if given:
             require_agreement(layer, given[0])
     return backends
+
+
+def _require_terms(routed: list[Capsules], output: Output) -> None:
+    """Refuse a model that drops a routing's loss term, and figures that cannot be logged."""
+    if output.loss is None and any(capsules.loss is not None for capsules in routed):
+        raise InputError(
+            "A routing gives a loss term, which the model leaves out of its output. Hand whole "
+            "Capsules from layer to layer, and return Output(..., loss=capsules.loss)."
+        )
+    if taken := set(output.figures or ()) & set(_OWN_COLUMNS.split()):
+        raise InputError(f"history.csv has its own column '{taken.pop()}'. Rename that figure.")

@@ -37,7 +37,7 @@ class RemoteFile:
 
 _LISTED = tomllib.loads((Path(__file__).parent / "data" / "downloads.toml").read_text("utf-8"))
 FILES = {name: [RemoteFile(**file) for file in facts["files"]] for name, facts in _LISTED.items()}
-CLASSES = {name: facts["classes"] for name, facts in _LISTED.items()}
+CLASSES = {name: facts.get("classes", []) for name, facts in _LISTED.items()}
 
 
 class DownloadedDataset(Dataset):

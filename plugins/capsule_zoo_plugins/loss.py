@@ -4,7 +4,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from capsule_zoo import Loss, Output
-from capsule_zoo.functional import class_mask, widened
+from capsule_zoo.functional import class_mask, margin_loss, spread_loss, widened
 
 
 class MarginLoss(Loss):
@@ -40,13 +40,14 @@ class MarginLoss(Loss):
         self.absent_weight, self.squared = absent_weight, squared
 
     def forward(self, output: Output, targets: Tensor, progress: float) -> Tensor:
-        scores = widened(output.scores)
-        present = class_mask(targets, scores.shape[1]).to(scores.dtype)
-        power = 2 if self.squared else 1
-        too_short = (self.upper - scores).relu() ** power
-        too_long = (scores - self.lower).relu() ** power
-        costs = present * too_short + self.absent_weight * (1 - present) * too_long
-        return costs.sum(dim=1).mean()
+        return margin_loss(
+            output.scores,
+            targets,
+            upper=self.upper,
+            lower=self.lower,
+            absent_weight=self.absent_weight,
+            squared=self.squared,
+        )
 
 
 class SpreadLoss(Loss):
@@ -71,14 +72,8 @@ class SpreadLoss(Loss):
         self.first_margin, self.last_margin = first_margin, last_margin
 
     def forward(self, output: Output, targets: Tensor, progress: float) -> Tensor:
-        scores = widened(output.scores)
         margin = self.first_margin + (self.last_margin - self.first_margin) * progress
-        present = class_mask(targets, scores.shape[1]).to(scores.dtype)
-        most_objects = 1 if targets.ndim == 1 else min(targets.shape[1], scores.shape[1])
-        shares, wanted = present.topk(most_objects)
-        costs = (margin - scores.gather(1, wanted)[:, :, None] + scores[:, None]).relu().square()
-        costs = costs.scatter(2, wanted[:, :, None], 0.0)
-        return (shares[:, :, None] * costs * (1 - present[:, None])).sum(dim=(1, 2)).mean()
+        return spread_loss(output.scores, targets, margin=margin)
 
 
 class CrossEntropyLoss(Loss):

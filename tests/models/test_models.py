@@ -164,3 +164,10 @@ def test_inputs_of_another_shape_are_refused(name):
     model = cz.create_model(name, input_shape=(1, 6, 8), frontend=SMALL_CONV)
     with pytest.raises(cz.InputError, match=r"\(batch, 1, 6, 8\)"):
         model(torch.rand(2, 1, 8, 6))
+
+
+@pytest.mark.parametrize("frontend", ["conv", "conv3d"])
+def test_the_hybrid_trains_on_a_batch_of_one(frontend):
+    model, label = cz.create_model("hybrid-capsnet", frontend=frontend), torch.tensor([2])
+    model.loss(model(torch.randn(1, *model.input_shape), label), label, 0.0).backward()
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())

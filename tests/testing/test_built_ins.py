@@ -8,7 +8,7 @@ from capsule_zoo.testing import check_component
 from capsule_zoo_datasets.download import FILES, RemoteFile
 from support import formats
 from support.components import built_in, small_model
-from support.images import idx_bytes, norb_bytes
+from support.images import idx_bytes, norb_bytes, write_colour_sets
 
 SAMPLES = {
     "envi": lambda folder, cube: formats.write_envi(folder / "a.img", cube),
@@ -42,6 +42,7 @@ def data_dir(tmp_path_factory):
     for name in ("pavia-university", "salinas", "ksc", "botswana"):
         for file, values in zip(FILES[name], formats.crop(), strict=True):
             savemat(folder / file.name, {"values": values})
+    write_colour_sets(folder)
     return folder
 
 

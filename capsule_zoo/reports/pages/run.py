@@ -65,7 +65,7 @@ def _chart_distances(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def _chart_history(history: Sequence[Mapping[str, float]]) -> dict[str, dict[str, Any]]:
-    columns = {key: np.array([row[key] for row in history]) for key in history[0]}
+    columns = {key: np.array([row.get(key) for row in history]) for key in history[0]}
     epochs = columns["epoch"]
     accuracies = [Line("training batches", epochs, 100 * columns["train_accuracy"])]
     if "validation_accuracy" in columns:

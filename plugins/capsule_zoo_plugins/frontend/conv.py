@@ -2,6 +2,7 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from capsule_zoo import FastConv2d, Frontend, InputShape, TooSmallError
 
@@ -55,7 +56,7 @@ class ConvFrontend(Frontend):
             if side + 2 * pad < kernel:
                 raise TooSmallError(f"a {kernel}x{kernel} convolution meets a map {side} wide")
             self.convs.append(FastConv2d(before, after, kernel, step, pad))
-            self.norms.append(nn.BatchNorm2d(after) if batch_norm else nn.Identity())
+            self.norms.append(AnyBatchNorm(after) if batch_norm else nn.Identity())
             before, side = after, (side + 2 * pad - kernel) // step + 1
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -68,6 +69,17 @@ class ConvFrontend(Frontend):
             else:
                 inputs = norm(self.activation(conv(inputs)))
         return inputs
+
+
+class AnyBatchNorm(nn.BatchNorm2d):
+    """Batch normalisation that takes its running statistics for a batch of one value."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.training and input.numel() <= self.num_features:
+            return F.batch_norm(
+                input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps
+            )
+        return super().forward(input)
 
 
 def _per_layer(name: str, values: tuple[int, ...], layers: int, *, least: int) -> tuple[int, ...]:

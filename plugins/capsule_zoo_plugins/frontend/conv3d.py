@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from capsule_zoo import Frontend, InputShape, TooSmallError
-from capsule_zoo_plugins.frontend.conv import ACTIVATIONS, Activation, _per_layer
+from capsule_zoo_plugins.frontend.conv import ACTIVATIONS, Activation, AnyBatchNorm, _per_layer
 
 # Folding multiplies the arithmetic by depth / kernel. Up to this factor it is still faster.
 FOLDING_LIMIT = 20
@@ -154,17 +154,6 @@ class Leaky(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         return torch.lerp(self.activation(inputs), inputs, self.leak)
-
-
-class AnyBatchNorm(nn.BatchNorm2d):
-    """Batch normalisation that takes its running statistics for a batch of one value."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        if self.training and input.numel() <= self.num_features:
-            return F.batch_norm(
-                input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps
-            )
-        return super().forward(input)
 
 
 def _leaky(activation: Activation, leak: float) -> nn.Module:
