@@ -116,7 +116,7 @@ def _advise(
     inside: float, overlapping: float, kind: str | None, window: int, *, has_fields: bool
 ) -> str:
     if inside and kind is None:
-        return f"to test new ground, label pixels over {window // 2} away from the training pixels"
+        return "to judge the whole map, near and far, use a random sample of it"
     if inside and kind == "blocks":
         return f"to keep test pixels out of the training patches, try --buffer {window // 2}"
     if overlapping and kind not in ("blocks", None):

@@ -26,6 +26,12 @@ def is_map(run: StrPath) -> bool:
     return not Output(path, is_model_file).is_ours()
 
 
+def refuse_nodata(run: StrPath, nodata: float | None) -> None:
+    """Refuse for a run the option that only a raster takes."""
+    if nodata is not None:
+        raise InputError(f"{run}: is a run, and --nodata is for finished maps. Drop it.")
+
+
 @contextmanager
 def open_map(
     run: StrPath, nodata: float | None, progress: Progress, mapping: Mapping[str, Any]
@@ -38,8 +44,7 @@ def open_map(
         progress("Counting pixels", 0, None)
         yield open_class_map(user_path(run), nodata)
         return
-    if nodata is not None:
-        raise InputError(f"{run}: is a run, and --nodata is for finished maps. Drop it.")
+    refuse_nodata(run, nodata)
     if not isinstance(load(run), SceneClassifier):
         raise InputError(f"{run}: classifies images, so it has no map. Pass a run on a scene.")
     with TemporaryDirectory() as folder:

@@ -62,7 +62,8 @@ def sample(
         facts["stratum_px"] = [covers[key].pixels for key in drawn.strata]
         if classes.has_hectares:
             facts["stratum_ha"] = [float(f"{covers[key].ground:.10g}") for key in drawn.strata]
-        write_points(out, classes.grid, drawn.pixels, f"{STRATIFIED} ({len(covers)} strata)", facts)
+        design = f"{STRATIFIED} ({len(drawn.pixels)} points in {len(covers)} strata)"
+        write_points(out, classes.grid, drawn.pixels, design, facts)
     total, names = sum(cover.ground for cover in covers.values()), classes.names
     strata = []
     for key, cover in covers.items():

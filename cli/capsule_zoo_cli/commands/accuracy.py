@@ -1,4 +1,4 @@
-"""``sample``: the points by which a map is judged."""
+"""``sample`` and ``evaluate``: the points by which a map is judged, and the judgement."""
 
 import shlex
 from pathlib import Path
@@ -58,16 +58,37 @@ def sample(**arguments: Any) -> None:
 @commands.add(
     "evaluate",
     _RUN_OR_MAP,
+    option(
+        "--design",
+        "KIND",
+        "How the points of --labels were drawn: `stratified` by the map's classes, `random`, or "
+        "`none`. The first two give areas. A file from `sample` says so itself.",
+    ),
+    option("--report", "FILE", "Also write the result as an .html page.", Path),
+    _NODATA,
     switch("--assume-unseen", "Do not look for training samples in --data."),
     *runs.DATA,
     *runs.CLASSIFYING,
-    shared.JSON,
+    *shared.OUTPUT,
 )
 def evaluate(**arguments: Any) -> None:
-    """Test a saved run, on its own test set or on other data."""
-    metrics = call_with_progress(cz.evaluate, runs.fold_refiner_options(arguments))
-    offer_json(metrics)
-    runs.print_metrics(metrics)
-    for key, why in (("trained_on", "were trained on"), ("no_data", "have no data")):
-        if count := metrics["left_out"][key]:
-            say(f"Not scored: {count:,} labelled samples that {why}.")
+    """Test a saved run or any classified raster; with a random sample, estimate its areas."""
+    from capsule_zoo.reports import accuracy
+
+    result = call_with_progress(cz.evaluate, runs.fold_refiner_options(arguments))
+    offer_json(result)
+    for table in accuracy.list_accuracy_tables(result) if "labels" in result else ():
+        say(table.title, style="bold")
+        print_table(table.header, table.rows, text_columns=table.text_columns)
+    if estimates := result.get("estimates"):
+        overall = accuracy.format_interval(estimates["overall_accuracy"])
+        say(f"Overall accuracy: {overall}%\n", style="bold")
+        say(accuracy.describe_estimates(estimates))
+    else:
+        runs.print_metrics({"model": "The map", **result}, by_class="labels" not in result)
+    for caveat in accuracy.list_caveats(result):
+        say(caveat)
+    if "labels" in result and not estimates:
+        say(accuracy.NO_ESTIMATES)
+    if "report" in arguments:
+        say(f"Saved as {arguments['report']}")

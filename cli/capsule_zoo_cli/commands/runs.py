@@ -177,7 +177,7 @@ def fold_refiner_options(arguments: dict[str, Any]) -> dict[str, Any]:
     return arguments
 
 
-def print_metrics(metrics: Mapping[str, Any]) -> None:
+def print_metrics(metrics: Mapping[str, Any], *, by_class: bool = True) -> None:
     """Print accuracy by class, then overall beside the baselines, then what that means."""
     from capsule_zoo.evaluation import scoreboard
 
@@ -189,7 +189,8 @@ def print_metrics(metrics: Mapping[str, Any]) -> None:
         (row["id"], row["name"], f"{row['samples']:,}", percent(row["accuracy"]))
         for row in test["per_class"]
     ]
-    print_table(("Id", "Class", "Tested", "Accuracy %"), classes, text_columns=2)
+    if by_class:
+        print_table(("Id", "Class", "Tested", "Accuracy %"), classes, text_columns=2)
     scores = [
         (title, *(percent(score[key]) for key in scoreboard.FIGURES))
         for title, score in scoreboard.list_scores(metrics).items()

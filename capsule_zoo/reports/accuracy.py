@@ -1,0 +1,123 @@
+"""What ``evaluate`` found, as tables and as a page."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from capsule_zoo._base.errors import InputError
+from capsule_zoo._base.files import Output, begins_with
+from capsule_zoo._base.text import percent
+from capsule_zoo.reports.comparison import Table
+from capsule_zoo.reports.pages.privacy import hide_folders
+from capsule_zoo.reports.pages.rendering import strip_chart, write_page
+
+Result = Mapping[str, Any]
+
+_LARGEST_MATRIX = 30
+_is_report = begins_with(rb"<!doctype html>\n.{0,400}<title>Accuracy of ")
+_LEFT_OUT = {"trained_on": "were trained on", "no_data": "have no data"}
+_DESIGNS = {"stratified": "a stratified random sample", "random": "a simple random sample"}
+NO_ESTIMATES = (
+    "These are plain counts, which describe the labels and not the whole map. Areas and intervals "
+    "need a probability sample: draw one with capsule-zoo sample or, if these points are one, pass "
+    "--design stratified or --design random."
+)
+
+
+def list_accuracy_tables(result: Result) -> list[Table]:
+    """Return the confusion matrix, the accuracies and, for a probability sample, the areas."""
+    found = result.get("estimates") or result["test"]
+    classes = found["per_class"]
+    counts = [[f"{count:,}" for count in row] for row in found["confusion"]]
+    matrices = [_make_matrix("Confusion matrix, in samples", classes, counts)]
+    if "estimates" in result:
+        shares = [list(map(percent, row)) for row in found["confusion_shares"]]
+        matrices.append(_make_matrix("Confusion matrix, in % of the area", classes, shares))
+        keys, show = ("users_accuracy", "producers_accuracy"), format_interval
+    else:
+        keys, show = ("precision", "accuracy"), percent
+    rows = [[*_label(c), f"{c['samples']:,}", *(show(c[key]) for key in keys)] for c in classes]
+    header = ["Id", "Class", "Tested", "User's accuracy %", "Producer's accuracy %"]
+    tables = matrices if len(classes) <= _LARGEST_MATRIX else []
+    tables.append(Table("Accuracy", header, rows, 2))
+    return [*tables, _make_areas(found)] if "estimates" in result else tables
+
+
+def describe_estimates(estimates: Result) -> str:
+    """Say what the figures rest on."""
+    return (
+        f"Estimated from {_DESIGNS[estimates['design']]} of {estimates['samples']:,} points. "
+        "Each ± is a 95% interval. Quote the estimates: the counts hold the map's errors."
+    )
+
+
+def list_caveats(result: Result) -> list[str]:
+    """Return what was left out, and what else limits the figures."""
+    reasons = _LEFT_OUT if "estimates" in result else _LEFT_OUT | {"unfilled": "have no class"}
+    caveats = []
+    for key, why in reasons.items():
+        if count := result["left_out"].get(key):
+            kind = "points" if key == "unfilled" else "labelled samples"
+            caveats.append(f"Not scored: {count:,} {kind} that {why}.")
+    return caveats + result.get("estimates", {}).get("notes", [])
+
+
+def format_interval(interval: Result | None, scale: float = 100, places: int = 1) -> str:
+    """Return an estimate with its margin, by default in percent; a dash where it is undefined."""
+    if interval is None:
+        return "-"
+    return " ± ".join(f"{scale * interval[key]:,.{places}f}" for key in ("estimate", "margin"))
+
+
+def list_report_outputs(path: Path | None) -> list[Output]:
+    """Return the page, if one is asked for."""
+    if path is not None and path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"{path}: the report is a web page. Give a name that ends in .html.")
+    return [] if path is None else [Output(path, _is_report)]
+
+
+def write_accuracy_report(path: Path, run: str, result: Result) -> None:
+    """Write one page, which leads with the areas if there are any."""
+    estimates, shares = result.get("estimates"), {}
+    for row in estimates["per_class"] if estimates else ():
+        ends = [row["share"]["low"], row["share"]["high"]]
+        shares[" ".join(_label(row))] = ([row["mapped_share"]], ends)
+    overall = (estimates or result["test"])["overall_accuracy"]
+    write_page(
+        path,
+        "accuracy",
+        title=f"Accuracy of {hide_folders(run)}",
+        labels=hide_folders(result.get("labels")),
+        estimates=estimates,
+        samples=(estimates or result["test"])["samples"],
+        overall=format_interval(overall) if estimates else percent(overall),
+        basis=describe_estimates(estimates) if estimates else NO_ESTIMATES,
+        caveats=list_caveats(result),
+        tables=list_accuracy_tables(result)[::-1],
+        shares=strip_chart(shares, [0]),
+    )
+
+
+def _label(row: Result) -> list[str]:
+    return [str(row["id"]), row["name"]]
+
+
+def _make_matrix(title: str, classes: Sequence[Result], cells: list[list[str]]) -> Table:
+    header = ["Id", "True class \\ mapped as", *(str(row["id"]) for row in classes)]
+    rows = [_label(row) + line for row, line in zip(classes, cells, strict=True)]
+    return Table(title, header, rows, 2)
+
+
+def _make_areas(estimates: Result) -> Table:
+    total, rows = estimates["total_ha"] or 0, []
+    places = max(0, 5 - len(f"{total:.0f}"))
+    for row in estimates["per_class"]:
+        cells = {"Pixels counted": f"{row['mapped_pixels']:,}"}
+        if row["mapped_ha"] is not None:
+            cells["Counted ha"] = f"{row['mapped_ha']:,.{places}f}"
+        cells["Counted %"] = f"{100 * row['mapped_share']:.1f}"
+        cells["Estimated %"] = format_interval(row["share"])
+        if row["area_ha"] is not None:
+            cells["Estimated area, ha"] = format_interval(row["area_ha"], 1, places)
+        rows.append([*_label(row), *cells.values()])
+    return Table("Area", ["Id", "Class", *cells], rows, 2)

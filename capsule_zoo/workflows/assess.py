@@ -1,0 +1,132 @@
+"""Judging a whole map: by estimates from a probability sample, or else by plain counts."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from capsule_zoo._base.errors import InputError
+from capsule_zoo.evaluation.class_map import NO_DATA, ClassMap
+from capsule_zoo.evaluation.designs import weigh_points
+from capsule_zoo.evaluation.estimates import Design, estimate_map
+from capsule_zoo.evaluation.metrics import score
+from capsule_zoo.evaluation.truth import UNFILLED, match_label_map, read_point_classes
+from capsule_zoo.runs.classifier import SceneClassifier
+from capsule_zoo.runs.reopening import Flags, require_same_numbering
+from capsule_zoo.runs.tasks.scenes import SceneTask
+from capsule_zoo.scenes.georeference import apply_transform, to_pixels
+from capsule_zoo.scenes.io.reader import ReadOptions
+from capsule_zoo.scenes.labels.classes import require_overlap
+from capsule_zoo.scenes.labels.columns import list_designs
+from capsule_zoo.scenes.labels.finding import open_labels
+from capsule_zoo.scenes.labels.points import PointFile
+
+# The sample was trained on if training pixels are this much commoner in it than in the map.
+_STANDARD_ERRORS, _EXCESS = 4, 0.01
+
+
+def count_agreement(
+    classes: ClassMap, path: Path, points: PointFile | None, options: ReadOptions
+) -> dict[str, Any]:
+    """Score a map on labels that are no probability sample."""
+    if points is None:
+        labels = open_labels(path).read(classes.grid, options)
+        true, names = match_label_map(path, labels, classes)
+        strips = [ids[labels.ids[rows] > 0] for rows, ids in classes.read_strips()]
+        mapped = np.concatenate(strips)
+    else:
+        true, names = read_point_classes(points, classes)
+        mapped = classes.read_at(_round_down(points.locate(classes.grid)))
+    left_out = _count_left_out(path, true, mapped)
+    used = (true != UNFILLED) & (mapped != NO_DATA)
+    return {"test": score(true[used], mapped[used], names), "left_out": left_out}
+
+
+def estimate_from_sample(
+    classes: ClassMap,
+    points: PointFile,
+    kind: str,
+    classifier: SceneClassifier | None,
+    flags: Flags | None,
+) -> dict[str, Any]:
+    """Estimate a map's accuracy and areas.
+
+    Args:
+        classifier: The model that made the map, if it is known.
+        flags: Name its cube, in which training pixels are then looked for.
+    """
+    true, names = read_point_classes(points, classes)
+    places = points.locate(classes.grid)
+    pixels = _round_down(places)
+    mapped = classes.read_at(pixels)
+    left_out = _count_left_out(points.path, true, mapped)
+    used, design = weigh_points(points, kind, classes, places, true != UNFILLED, mapped)
+    if unfilled := left_out["unfilled"]:
+        design.notes.append(
+            f"{unfilled:,} of {len(true):,} points have no class, and the others of their strata "
+            "stand in for them. If they were skipped for being hard, the map is flattered."
+        )
+    trained = _place_training_pixels(classifier, flags, classes) if classifier and flags else None
+    if trained is not None:
+        _check_independence(points.path, design, pixels[used], trained, classes)
+    estimates = estimate_map(design, true[used], mapped[used], names, classes)
+    if classifier and classifier.origin.ids_from_names and _has_bare_ids(points, names):
+        require_same_numbering(estimates, classifier)
+    return {"estimates": estimates, "left_out": left_out}
+
+
+def _place_training_pixels(
+    classifier: SceneClassifier, flags: Flags, classes: ClassMap
+) -> NDArray[Any] | None:
+    """Return the row and column on the map of each training pixel, if the two can be related."""
+    pixels = classifier.origin.training_pixels[:, :2]
+    sensor, grid = classifier.origin.sensor, classes.grid
+    if flags["data"] is None or SceneTask.reopen(classifier, flags).was_learned_by(classifier):
+        return pixels
+    if not (sensor.crs and sensor.transform and grid.crs and grid.transform):
+        return None
+    ground = apply_transform(tuple(sensor.transform), pixels[:, ::-1] + 0.5)
+    return _round_down(to_pixels(ground, sensor.crs, grid, grid.source))
+
+
+def _has_bare_ids(points: PointFile, names: dict[int, str]) -> bool:
+    """Whether another tool's file names no class, and so may number them in its own way."""
+    cells = {cell.casefold() for column in points.attributes.values() for cell in column}
+    is_named = any(name.casefold() in cells for name in names.values())
+    return not is_named and not any(list_designs(points.attributes))
+
+
+def _round_down(places: NDArray[Any]) -> NDArray[np.int64]:
+    """Return (column, row) positions as pixels (row, column). One with no place is off the map."""
+    return np.floor(np.nan_to_num(places, nan=-1).clip(-1, 2**31)[:, ::-1]).astype(np.int64)
+
+
+def _count_left_out(path: Path, true: NDArray[Any], mapped: NDArray[Any]) -> dict[str, int]:
+    is_filled = true != UNFILLED
+    if not is_filled.any():
+        raise InputError(f"{path}: no point has a class yet. Fill them in and save the file.")
+    require_overlap(path, (mapped[is_filled] != NO_DATA).any())
+    no_data = int((mapped[is_filled] == NO_DATA).sum())
+    return {"trained_on": 0, "no_data": no_data, "unfilled": int((~is_filled).sum())}
+
+
+def _check_independence(
+    path: Path, design: Design, pixels: NDArray[Any], trained: NDArray[Any], classes: ClassMap
+) -> None:
+    """Keep the points that fall on training pixels by chance: that ground is part of the map."""
+    is_trained = np.isin(pixels @ (2**32, 1), trained @ (2**32, 1))
+    found = design.estimate(is_trained, np.ones_like(is_trained))
+    expected = len(trained) / sum(cover.pixels for cover in classes.covers.values())
+    least = found["estimate"] - _STANDARD_ERRORS * found["standard_error"] if found else 0
+    if least > expected + _EXCESS:
+        raise InputError(
+            f"{path}: {is_trained.sum():,} of its {len(pixels):,} points were trained on, far more "
+            "than chance allows, so they would flatter the map. Draw a new sample with another "
+            "--seed, or pass --design none to score the other points as plain counts."
+        )
+    if is_trained.any():
+        design.notes.append(
+            f"{is_trained.sum():,} points fell on training pixels. They count, as that ground is "
+            "part of the map."
+        )
