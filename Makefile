@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
-BUILT_FROM := pyproject.toml $(wildcard capsule_zoo/*/csrc/*)
+BUILT_FROM := pyproject.toml $(wildcard capsule_zoo/*/csrc/* capsule_zoo/*/*/csrc/*)
 
 .PHONY: demo test test-all lint
 
@@ -27,7 +27,7 @@ $(BIN)/python:
 
 # A failed build would leave the old kernels in use, and an egg-info here hides new entry points.
 define install
-	rm -f capsule_zoo/*/_native*.so
+	rm -f capsule_zoo/*/_native*.so capsule_zoo/*/*/_native*.so
 	$(BIN)/python -m pip install --editable "$(1)"
 	rm -rf capsule_zoo.egg-info
 	touch $(VENV)/.installed $@

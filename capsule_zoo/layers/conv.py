@@ -1,64 +1,43 @@
-"""The convolutional capsule layer, and the competition between its overlapping windows."""
+"""The convolutional capsule layer."""
 
 import torch
-from einops import rearrange
 from torch import Tensor
-from torch.nn import functional as F
 
-from capsule_zoo._base.errors import InputError, TooSmallError
+from capsule_zoo._base.errors import InputError
 from capsule_zoo.contracts import Capsules, RoutingShape
-from capsule_zoo.functional import normalise, widened
-from capsule_zoo.layers.routed import RoutedLayer, as_capsules, compete_locally
+from capsule_zoo.kernels import choose_backend
+from capsule_zoo.kernels.votes import Votes
+from capsule_zoo.layers.routed import RoutedLayer, as_capsules
 from capsule_zoo.layers.terms import carry_terms, join_capsules, take_terms
+from capsule_zoo.layers.windows import Padding, Sizes, Windows
 from capsule_zoo.registry.components import Spec
 
 # Votes stored at once in inference on a CPU. Within the cache, routing is several times faster.
 _VOTES_AT_ONCE = 1 << 20
+# The kernels store no votes, but a coupling for each.
+_COUPLINGS_AT_ONCE = 1 << 22
 
 
-class Windows:
-    """Which cell of a padded grid lies under each tap of the kernel, at each position."""
+class _WindowChildren(Capsules):
+    """The children of each window, which are cut out only if they are read."""
 
-    def __init__(
-        self, grid: tuple[int, int], kernel: int, stride: int, padding: int, device: torch.device
-    ) -> None:
-        def under(size: int) -> Tensor:
-            starts = torch.arange(0, size - kernel + 1, stride, device=device)
-            return starts[:, None] + torch.arange(kernel, device=device)
+    _votes: Votes
+    _activation: Tensor
 
-        height, width = grid[0] + 2 * padding, grid[1] + 2 * padding
-        cells = width * under(height)[:, None, :, None] + under(width)[None, :, None, :]
-        self.count, self._taps = cells.shape[0] * cells.shape[1], kernel**2
-        self._cells, self._size = cells.flatten(), height * width
-        self._grid, self._padding = grid, padding
-        # No two windows see a cell through the same tap, so each (position, tap) has a slot of its
-        # own among the (cell, tap). An empty slot's owner is one past the last.
-        owners = torch.arange(self.count * self._taps, device=device)
-        self._slots = self._cells * self._taps + owners % self._taps
-        nobody = owners.new_full((self._size * self._taps,), self.count * self._taps)
-        self._owners = nobody.scatter(0, self._slots, owners)
+    @classmethod
+    def of(cls, votes: Votes, activation: Tensor) -> Capsules:
+        children = object.__new__(cls)
+        children._votes, children._activation = votes, activation
+        return children
 
-    def cut(self, values: Tensor) -> Tensor:
-        """From ``(batch, types * rows * cols, n)`` to ``(batch * positions, taps * types, n)``."""
-        rows, cols = self._grid
-        cells = rearrange(values, "b (t h w) n -> b h w t n", h=rows, w=cols)
-        cells = F.pad(cells, (0, 0, 0, 0, *[self._padding] * 4)).flatten(1, 2)
-        under = cells.index_select(1, self._cells)
-        return rearrange(under, "b (p k) t n -> (b p) (k t) n", k=self._taps)
-
-    def compete(self, logits: Tensor, leak: bool = False) -> Tensor:
-        """Softmax over every parent, at every position, that sees the same child.
-
-        That is each window's own softmax, times the window's share of the child.
-        """
-        wide, sizes = widened(logits), {"p": self.count, "k": self._taps}
-        totals = rearrange(wide.logsumexp(dim=-1), "(b p) (k t) -> b (p k) t", **sizes)
-        # The last row stands for no window. It is finite for the sake of cells that none covers.
-        totals = F.pad(totals, (0, 0, 0, 1), value=torch.finfo(wide.dtype).min)
-        by_cell = totals.index_select(1, self._owners).unflatten(1, (self._size, self._taps))
-        shares = normalise(by_cell, "leaky" if leak else "softmax", dim=2).flatten(1, 2)
-        shares = rearrange(shares.index_select(1, self._slots), "b (p k) t -> (b p) (k t)", **sizes)
-        return (wide.softmax(dim=-1) * shares[..., None]).to(logits.dtype)
+    def __getattr__(self, name: str) -> Tensor:
+        if name == "pose":
+            self.pose = self._votes.unfold(self._votes.poses)
+        elif name == "activation":
+            self.activation = self._votes.unfold(self._activation)[..., 0]
+        else:
+            raise AttributeError(name)
+        return vars(self)[name]
 
 
 class ConvCapsules(RoutedLayer):
@@ -68,7 +47,8 @@ class ConvCapsules(RoutedLayer):
     ``(batch, in_types, rows, cols, in_dim)``. It returns ``out_types * rows * cols`` Capsules.
     ``weight`` has one row per child of a window, in the order (row, col, type).
 
-    ``padding`` adds capsules of zero pose and activation. The rest is as in ``DenseCapsules``.
+    ``kernel_size``, ``stride``, ``padding`` and ``dilation`` are as in ``nn.Conv2d``. Padding adds
+    capsules of zero pose and activation. The rest is as in ``DenseCapsules``.
     """
 
     def __init__(
@@ -77,35 +57,28 @@ class ConvCapsules(RoutedLayer):
         in_dim: int,
         out_types: int,
         out_dim: int,
-        kernel_size: int = 3,
-        stride: int = 1,
-        padding: int = 0,
+        kernel_size: Sizes = 3,
+        stride: Sizes = 1,
+        padding: Padding = 0,
         routing: Spec | None = None,
         squash: Spec | None = None,
         backend: str = "auto",
         *,
+        dilation: Sizes = 1,
         matrix: bool = False,
     ) -> None:
-        if min(in_types, kernel_size, stride) < 1 or not 0 <= padding < kernel_size:
-            raise InputError(
-                "in_types, kernel_size and stride must be at least 1, and padding from 0 to below "
-                f"the kernel size, but got {in_types}, {kernel_size}, {stride} and {padding}."
-            )
-        shape = RoutingShape(kernel_size**2 * in_types, in_dim, out_types, out_dim)
+        if in_types < 1:
+            raise InputError(f"in_types must be at least 1, but got {in_types}.")
+        windows = Windows(kernel_size, stride, padding, dilation)
+        shape = RoutingShape(windows.taps * in_types, in_dim, out_types, out_dim)
         super().__init__(shape, routing, squash, backend, matrix=matrix)
-        self.in_types, self.kernel_size = in_types, kernel_size
-        self.stride, self.padding = stride, padding
+        self.in_types, self.kernel_size, self.windows = in_types, kernel_size, windows
+        self.stride, self.padding, self.dilation = stride, padding, dilation
         self.weight = self._new_weight(shape.in_capsules)
-        if self.routing.competition == "positions":
-            self._store_votes("its parents compete across positions")
 
     def output_grid(self, rows: int, cols: int) -> tuple[int, int]:
         """Return the rows and columns of parents that a grid of children of this size gives."""
-        spare = 2 * self.padding - self.kernel_size
-        if min(rows, cols) + spare < 0:
-            side = self.kernel_size
-            raise TooSmallError(f"a {side}x{side} capsule convolution meets a {rows}x{cols} grid")
-        return (rows + spare) // self.stride + 1, (cols + spare) // self.stride + 1
+        return self.windows.output_grid(rows, cols)
 
     def forward(self, inputs: Tensor | Capsules) -> Capsules:
         """Route a grid of children to a grid of parents."""
@@ -117,31 +90,32 @@ class ConvCapsules(RoutedLayer):
                 f"of {types} * rows * cols poses with their grid, but got {shape} and "
                 f"{'no grid' if grid is None else f'a grid of {grid}'}."
             )
-        parents = self.output_grid(*grid)
-        windows = Windows(grid, self.kernel_size, self.stride, self.padding, children.pose.device)
-        step = self._samples_at_once(children, windows.count)
-        if step is None:
-            whole = self._route_windows(children.pose, children.activation, windows, parents)
+        rows, cols = self.output_grid(*grid)
+        step = self._samples_at_once(children, rows * cols)
+        if step is None or step >= shape[0]:
+            whole = self._route_windows(children.pose, children.activation, grid)
             return carry_terms(children, whole)
         pieces = zip(children.pose.split(step), children.activation.split(step), strict=True)
-        routed = [
-            self._route_windows(pose, activation, windows, parents) for pose, activation in pieces
-        ]
+        routed = [self._route_windows(pose, activation, grid) for pose, activation in pieces]
         return carry_terms(children, join_capsules(routed))
 
-    def _route_windows(
-        self, pose: Tensor, activation: Tensor, windows: Windows, grid: tuple[int, int]
-    ) -> Capsules:
-        seen = Capsules(windows.cut(pose), windows.cut(activation[..., None])[..., 0])
+    def _route_windows(self, pose: Tensor, activation: Tensor, grid: tuple[int, int]) -> Capsules:
+        cells = self.windows.find_cells(grid, pose.device)
         across = self.routing.competition == "positions"
-        routed = self._route(seen, self.weight, windows.compete if across else compete_locally)
+        votes = Votes(self.windows.pad(pose, grid), self.weight, None, cells, across)
+        present = self.windows.pad(activation[..., None], grid)
+        if torch.compiler.is_compiling() or self._recording is not None:
+            seen = Capsules(votes.unfold(votes.poses), votes.unfold(present)[..., 0])
+        else:
+            seen = _WindowChildren.of(votes, present)
+        routed = self._route(votes, seen)
 
         def by_type(values: Tensor) -> Tensor:
-            return values.unflatten(0, (-1, windows.count)).transpose(1, 2).flatten(1, 2)
+            return values.unflatten(0, (-1, cells.shape[0])).transpose(1, 2).flatten(1, 2)
 
         logits = None if routed.logits is None else by_type(routed.logits)
-        parents = Capsules(by_type(routed.pose), by_type(routed.activation), logits, grid)
-        return take_terms(routed, parents)
+        poses, activations = by_type(routed.pose), by_type(routed.activation)
+        return take_terms(routed, Capsules(poses, activations, logits, self.output_grid(*grid)))
 
     def _samples_at_once(self, children: Capsules, positions: int) -> int | None:
         """Return how to divide the batch, or None where it must or may as well stay whole."""
@@ -149,11 +123,13 @@ class ConvCapsules(RoutedLayer):
             return None
         if torch.compiler.is_compiling() or torch.jit.is_tracing() or not children.pose.is_cpu:
             return None
-        if self.fusable and self.backend != "reference":
-            return None
         in_capsules, _, out_capsules, out_dim = self.shape
-        return max(1, _VOTES_AT_ONCE // (positions * in_capsules * out_capsules * out_dim))
+        couplings = positions * in_capsules * out_capsules
+        if self.fusable and choose_backend(self.backend, children.pose, self.weight) == "native":
+            return max(1, _COUPLINGS_AT_ONCE // couplings)
+        return max(1, _VOTES_AT_ONCE // (couplings * out_dim))
 
     def extra_repr(self) -> str:
         window = f"kernel_size={self.kernel_size}, stride={self.stride}, padding={self.padding}"
-        return f"{super().extra_repr()}, {window}"
+        spread = "" if self.dilation == 1 else f", dilation={self.dilation}"
+        return f"{super().extra_repr()}, {window}{spread}"

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from capsule_zoo._base.errors import InputError
 from capsule_zoo.contracts import Capsules, RoutingShape
-from capsule_zoo.layers.routed import RoutedLayer, as_capsules, compete_locally
+from capsule_zoo.kernels.votes import Votes
+from capsule_zoo.layers.routed import RoutedLayer, as_capsules
 from capsule_zoo.layers.terms import carry_terms, take_terms
 from capsule_zoo.registry.components import Spec
 
@@ -68,13 +69,13 @@ class DenseCapsules(RoutedLayer):
                 f"{self.shape.in_dim}), but got {tuple(children.pose.shape)}."
             )
         weight: Tensor = self.weight
-        offsets = None
+        shift = None
         if self.grid is not None:
             if children.grid not in (None, self.grid):
                 raise InputError(f"This layer takes a grid of {self.grid}, not {children.grid}.")
             weight = weight[:, None].expand(-1, math.prod(self.grid), -1, -1, -1).flatten(0, 1)
-            offsets = self._make_coordinates(*self.grid) if self.coordinates else None
-        routed = self._route(children, weight, compete_locally, offsets)
+            shift = self._make_coordinates(*self.grid) if self.coordinates else None
+        routed = self._route(Votes(children.pose, weight, shift), children)
         parents = Capsules(routed.pose, routed.activation, routed.logits)
         return carry_terms(children, take_terms(routed, parents))
 
@@ -85,4 +86,4 @@ class DenseCapsules(RoutedLayer):
         places = self.weight.new_zeros(len(self.weight), rows, cols, self.shape.out_dim)
         centres = torch.arange(max(rows, cols), device=places.device, dtype=places.dtype) + 0.5
         places[..., across], places[..., down] = centres[:cols] / cols, centres[:rows, None] / rows
-        return places.flatten(0, 2)
+        return places.flatten(0, 2)[:, None].expand(-1, self.shape.out_capsules, -1)

@@ -3,17 +3,16 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
-from einops import rearrange
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from capsule_zoo._base.errors import InputError
 from capsule_zoo.contracts import Capsules, Compete, Routed, Routing, RoutingShape
 from capsule_zoo.functional import length, normalise
 from capsule_zoo.kernels import Sweep, choose_backend, require_backend
+from capsule_zoo.kernels.votes import Votes
 from capsule_zoo.registry import default_name
 from capsule_zoo.registry.components import Component, Spec, as_section, resolve
 
@@ -63,17 +62,12 @@ class RoutedLayer(nn.Module):
         self.bounded: bool = chosen_squash is None or chosen_squash.cls.bounded
         """Whether the activations lie in [0, 1] and can serve as class scores."""
         self.matrix = matrix
-        self.fusable, self.routing_name = True, chosen.name
+        self.fusable, self.routing_name = has_fast_path(chosen.cls), chosen.name
         self._recording: Recording | None = None
-        if not has_fast_path(chosen.cls):
-            self._store_votes("it has no route() of its own")
-
-    def _store_votes(self, reason: str) -> None:
-        self.fusable = False
-        if self.backend not in ("auto", "reference"):
+        if not self.fusable and backend not in ("auto", "reference"):
             raise InputError(
-                f"The routing '{self.routing_name}' needs the stored votes, as {reason}, so it "
-                f"cannot run on the '{self.backend}' backend. Use 'auto' or 'reference'."
+                f"The routing '{chosen.name}' needs the stored votes, as it has no route() of its "
+                f"own, so it cannot run on the '{backend}' backend. Use 'auto' or 'reference'."
             )
 
     def _new_weight(self, children: int) -> nn.Parameter:
@@ -93,22 +87,21 @@ class RoutedLayer(nn.Module):
         finally:
             self._recording = None
 
-    def _route(
-        self, inputs: Capsules, weight: Tensor, compete: Compete, offsets: Tensor | None = None
-    ) -> Routed:
-        """``offsets``, ``(child, out_dim)``, are added to each child's votes."""
-        poses, linear = inputs.pose, _as_linear(weight) if self.matrix else weight
-        if offsets is not None:
-            # To the sweep, an offset is the transform of one more pose entry that is always 1.
-            column = offsets[:, None, :, None].expand(*linear.shape[:3], 1)
-            poses, linear = F.pad(poses, (0, 1), value=1.0), torch.cat([linear, column], dim=-1)
+    def _route(self, votes: Votes, inputs: Capsules) -> Routed:
+        """``inputs`` are the children as the routing sees them: a row of votes for each."""
         is_fused = self.fusable and self._recording is None
-        backend = choose_backend(self.backend, poses, linear) if is_fused else "reference"
+        backend = choose_backend(self.backend, *votes.outlines()) if is_fused else "reference"
         if not torch.compiler.is_compiling():
             self.backend_used = backend
-        if backend != "reference":
-            return self.routing.route(Sweep(poses, linear, backend), inputs)  # type: ignore[operator]
-        return self._route_votes(torch.einsum("ijdk,bik->bijd", linear, poses), inputs, compete)
+        if backend == "reference":
+            return self._route_votes(votes.compute(), inputs, votes.compete)
+        routed: Routed = self.routing.route(Sweep.over(votes, backend), inputs)  # type: ignore[operator]
+        if routed.pose.dtype is votes.dtype:
+            return routed
+        # Moments come in float32, also to a layer in half precision.
+        pose, activation = routed.pose.to(votes.dtype), routed.activation.to(votes.dtype)
+        logits = None if routed.logits is None else routed.logits.to(votes.dtype)
+        return replace(routed, pose=pose, activation=activation, logits=logits)
 
     def _route_votes(self, votes: Tensor, inputs: Capsules, compete: Compete) -> Routed:
         record = self._recording
@@ -125,13 +118,6 @@ class RoutedLayer(nn.Module):
 
     def extra_repr(self) -> str:
         return "{}x{} -> {}x{}".format(*self.shape) + f", backend={self.backend}"
-
-
-def _as_linear(matrices: Tensor) -> Tensor:
-    """Return the transforms of flat poses that multiply matrix poses by these on the right."""
-    same_row = torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
-    spread = rearrange(matrices, "i j k c -> i j 1 c 1 k") * same_row[:, None, :, None]
-    return rearrange(spread, "i j r c s k -> i j (r c) (s k)")
 
 
 def compete_locally(logits: Tensor, leak: bool = False) -> Tensor:

@@ -25,7 +25,6 @@ TABLES = {
     "Refiners": "refiner",
 }
 COLUMNS = {
-    "Fast path": lambda cls: "fused" if has_fast_path(cls) else "stored votes",
     "Squash": lambda cls: f"`{cls.default_squash}`" if cls.default_squash else "none",
     "Loss": lambda cls: f"`{cls.default_loss}`" if cls.default_loss else "the model's",
     "Competition": lambda cls: cls.competition,
@@ -73,3 +72,7 @@ def test_the_code_of_the_plugin_guide_runs_and_passes():
     names = {"__name__": "guide"}
     exec("\n".join(blocks), names)
     assert {result.status for result in names["results"]} == {"passed"}
+
+
+def test_every_built_in_routing_is_fused():
+    assert all(has_fast_path(registry.find("routing", name).load()) for name in built_in("routing"))

@@ -3,14 +3,17 @@ from itertools import product
 
 import pytest
 import torch
+from einops import rearrange
 from hypothesis import given
 from hypothesis import strategies as st
 
 import capsule_zoo as cz
 from capsule_zoo.functional import length
+from capsule_zoo.kernels.votes import Votes
 from capsule_zoo.layers import conv
-from capsule_zoo.layers.conv import Windows
+from capsule_zoo.layers.agreement import compare_methods
 from capsule_zoo.layers.routed import compete_locally
+from capsule_zoo.layers.windows import Windows
 
 ROUTINGS = cz.list_components("routing")
 
@@ -122,10 +125,13 @@ def test_the_native_sweep_matches_stored_votes(matrix):
 )
 def test_parents_at_all_positions_share_each_child(grid, kernel, stride, padding, leak, scale):
     geometry = grid, kernel, stride, min(padding, kernel - 1)
-    windows = Windows(*geometry, torch.device("cpu"))
-    logits = scale * torch.randn(2 * windows.count, kernel**2 * 2, 3, dtype=torch.float64)
+    windows = Windows(*geometry[1:], 1)
+    poses = windows.pad(torch.zeros(2, 2 * grid[0] * grid[1], 1), grid)
+    cells = windows.find_cells(grid, poses.device)
+    votes = Votes(poses, torch.zeros(kernel**2 * 2, 3, 1, 1), None, cells, across=True)
+    logits = scale * torch.randn(2 * len(cells), kernel**2 * 2, 3, dtype=torch.float64)
     upstream, results = torch.randn_like(logits.requires_grad_()), []
-    for compete in (windows.compete, compete_by_loops(cells_seen(*geometry), 2)):
+    for compete in (votes.compete, compete_by_loops(cells_seen(*geometry), 2)):
         couplings = compete(logits, leak)
         results.append([couplings, *torch.autograd.grad(couplings, logits, upstream)])
     torch.testing.assert_close(*results)
@@ -143,7 +149,7 @@ def test_em_starts_from_one_over_parents_times_covering_positions():
 @pytest.mark.parametrize("routing", ["em", "heinsen"])
 def test_inference_in_pieces_gives_the_same_capsules(routing, monkeypatch):
     monkeypatch.setattr(conv, "_VOTES_AT_ONCE", 2 * 6 * 18 * 3 * 4)
-    layer = cz.ConvCapsules(2, 4, 3, 4, routing=routing).double().eval()
+    layer = cz.ConvCapsules(2, 4, 3, 4, routing=routing, backend="reference").double().eval()
     inputs, batches = children(5, 2, (4, 5), 4), []
     layer.routing.register_forward_pre_hook(lambda _, given: batches.append(len(given[0]) // 6))
     whole = layer(inputs)
@@ -200,9 +206,10 @@ def test_children_that_do_not_fit_are_refused(inputs, message):
     ("options", "message"),
     [
         ({"stride": 0}, "at least 1"),
-        ({"padding": 3}, "below the kernel size"),
+        ({"padding": -1}, "at least 0, or 'same'"),
+        ({"kernel_size": (1, 2, 3)}, "one or two whole numbers"),
+        ({"padding": "same", "stride": 2}, "needs a stride of 1"),
         ({"matrix": True}, "Matrix poses are square"),
-        ({"routing": "em", "backend": "native"}, "needs the stored votes"),
     ],
 )
 def test_options_that_cannot_work_are_refused(options, message):
@@ -210,13 +217,37 @@ def test_options_that_cannot_work_are_refused(options, message):
         cz.ConvCapsules(2, 8, 3, 8, **options)
 
 
-def test_a_fused_routing_that_competes_across_positions_stores_its_votes():
-    from capsule_zoo_plugins.routing.uniform import UniformRouting
+@pytest.mark.parametrize("backend", ["torch", "auto"])
+@pytest.mark.parametrize("options", [{}, {"leaky": True}, {"detach": True}], ids=str)
+def test_a_linear_sweep_can_compete_across_positions(options, backend):
+    from capsule_zoo_plugins.routing.dynamic import DynamicRouting
 
-    class Across(UniformRouting):
+    class Across(DynamicRouting):
         competition = "positions"
 
     layer, inputs = cz.ConvCapsules(2, 4, 3, 4, 2, routing=Across), children(2, 2, (3, 3), 4)
+    vars(layer.routing).update(options)
+    torch.nn.init.normal_(layer.weight)
+    single = cz.Capsules(inputs.pose.float(), inputs.activation.float(), grid=inputs.grid)
+    assert not compare_methods(layer, single, backend)
     torch.testing.assert_close(layer.double()(inputs).pose, convolve_by_loops(layer, inputs).pose)
-    with pytest.raises(cz.InputError, match="compete across positions"):
-        cz.ConvCapsules(2, 4, 3, 4, routing=Across, backend="torch")
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@given(
+    kernel=st.tuples(st.integers(1, 3), st.integers(1, 4)),
+    stride=st.integers(1, 2) | st.tuples(st.integers(1, 3), st.integers(1, 3)),
+    padding=st.sampled_from(["same", "valid", 4, (0, 2)]),
+    dilation=st.integers(1, 2) | st.tuples(st.integers(1, 2), st.integers(1, 2)),
+)
+def test_windows_lie_as_those_of_torchs_convolution(kernel, stride, padding, dilation):
+    stride = 1 if padding == "same" else stride
+    options = {"routing": "uniform", "squash": "identity", "dilation": dilation}
+    layer = cz.ConvCapsules(2, 3, 1, 5, kernel, stride, padding, **options)
+    poses = torch.randn(2, 2, 6, 7, 3)
+    filters = rearrange(layer.weight, "(h w t) 1 d k -> d (t k) h w", h=kernel[0], w=kernel[1])
+    maps = rearrange(poses, "b t h w k -> b (t k) h w")
+    expected = torch.nn.functional.conv2d(maps, filters, None, stride, padding, dilation)
+    found = layer(poses)
+    assert found.grid == expected.shape[2:] == layer.output_grid(6, 7)
+    torch.testing.assert_close(found.pose, expected.flatten(2).mT)

@@ -1,11 +1,15 @@
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from capsule_zoo import Capsules, Compete, Routed, RoutingShape
+from capsule_zoo import Capsules, Compete, Routed, RoutingShape, Sweep
 from capsule_zoo.functional import widened
 from capsule_zoo_plugins.routing._gaussians import fit
 from capsule_zoo_plugins.routing._iterative import IterativeRouting
+
+_LEAST_MASS = 1e-7
 
 
 class EMRouting(IterativeRouting):
@@ -60,12 +64,29 @@ class EMRouting(IterativeRouting):
         couplings = compete(wide.new_zeros(wide.shape[:3]))
         for step in range(1, self.iterations + 1):
             assigned = couplings * present
-            mass = assigned.sum(dim=1) + 1e-7
+            mass = assigned.sum(dim=1) + _LEAST_MASS
             gaussians = fit(wide, assigned / mass[:, None], self.variance_floor)
-            per_datum = (self.beta_u[:, None] + 0.5 * gaussians.variance.log()).sum(dim=-1)
-            sharpness = self.inverse_temperature * (1 - 0.95**step)
-            logits = sharpness * (self.beta_a - self.cost_scale * mass * per_datum)
+            logits = self._find_logits(mass, gaussians.variance.log().sum(dim=-1), step)
             if step < self.iterations:
                 couplings = compete(F.logsigmoid(logits)[:, None] + gaussians.log_density())
         results = gaussians.mean, logits.sigmoid(), couplings, logits
-        return Routed(*(result.to(votes.dtype) for result in results))
+        pose, activation, couplings, logits = (result.to(votes.dtype) for result in results)
+        return Routed(pose, activation, couplings, logits)
+
+    def route(self, sweep: Sweep, inputs: Capsules) -> Routed:
+        present = inputs.activation
+        gaussians: dict[str, Any] = {}
+        for step in range(1, self.iterations + 1):
+            found = sweep.moments(present, **gaussians, prior=_LEAST_MASS)
+            variance = found.variance + self.variance_floor
+            log_volume = variance.log().sum(dim=-1)
+            logits = self._find_logits(found.mass + _LEAST_MASS, log_volume, step)
+            if step < self.iterations:
+                bias = F.logsigmoid(logits) - 0.5 * log_volume
+                gaussians = {"centre": found.mean, "precision": variance.reciprocal(), "bias": bias}
+        return Routed(found.mean, logits.sigmoid(), logits=logits)
+
+    def _find_logits(self, mass: Tensor, log_volume: Tensor, step: int) -> Tensor:
+        per_datum = self.shape.out_dim * self.beta_u + 0.5 * log_volume
+        sharpness = self.inverse_temperature * (1 - 0.95**step)
+        return sharpness * (self.beta_a - self.cost_scale * mass * per_datum)

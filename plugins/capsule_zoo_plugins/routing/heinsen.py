@@ -1,8 +1,10 @@
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from capsule_zoo import Capsules, Compete, Routed, RoutingShape
+from capsule_zoo import Capsules, Compete, Routed, RoutingShape, Sweep
 from capsule_zoo.functional import widened
 from capsule_zoo_plugins.routing._gaussians import fit
 from capsule_zoo_plugins.routing._iterative import IterativeRouting
@@ -43,4 +45,20 @@ class HeinsenRouting(IterativeRouting):
             if remaining:
                 couplings = compete(F.logsigmoid(logits)[:, None] + gaussians.log_density())
         results = gaussians.mean, logits.sigmoid(), couplings, logits
-        return Routed(*(result.to(votes.dtype) for result in results))
+        pose, activation, couplings, logits = (result.to(votes.dtype) for result in results)
+        return Routed(pose, activation, couplings, logits)
+
+    def route(self, sweep: Sweep, inputs: Capsules) -> Routed:
+        sweep, present = sweep.shifted(self.vote_bias), widened(inputs.activation)
+        gaussians: dict[str, Any] = {}
+        # What ignoring every child would cost. Using one is worth its own beta and that cost.
+        worth = self.beta_use + self.beta_ignore
+        cost = (present[:, None] * self.beta_ignore.t().contiguous()).sum(dim=-1)
+        for remaining in reversed(range(self.iterations)):
+            found = sweep.moments(present, **gaussians, worth=worth, prior=_EPSILON)
+            logits = found.worth - cost
+            if remaining:
+                variance = found.variance + _EPSILON
+                bias = F.logsigmoid(logits) - 0.5 * variance.log().sum(dim=-1)
+                gaussians = {"centre": found.mean, "precision": variance.reciprocal(), "bias": bias}
+        return Routed(found.mean, logits.sigmoid(), logits=logits)

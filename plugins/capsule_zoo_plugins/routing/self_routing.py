@@ -2,7 +2,7 @@ import torch
 from einops import einsum
 from torch import Tensor, nn
 
-from capsule_zoo import Capsules, Compete, Routed, Routing, RoutingShape
+from capsule_zoo import Capsules, Compete, Routed, Routing, RoutingShape, Sweep
 from capsule_zoo.functional import widened
 
 
@@ -39,4 +39,13 @@ class SelfRouting(Routing):
         weights = (shares / activation[:, None]).to(votes.dtype)
         pose = einsum(weights, votes, "b i j, b i j d -> b j d")
         results = pose, activation.clamp(max=1), couplings, activation.log()
-        return Routed(*(result.to(votes.dtype) for result in results))
+        pose, activation, couplings, logits = (result.to(votes.dtype) for result in results)
+        return Routed(pose, activation, couplings, logits)
+
+    def route(self, sweep: Sweep, inputs: Capsules) -> Routed:
+        choice = einsum(self.router, inputs.pose, "i j k, b i k -> b i j")
+        present = widened(inputs.activation) + 1e-8
+        shares = present / present.sum(dim=1, keepdim=True)
+        found = sweep.moments(shares, logits=widened(choice) + self.bias, prior=1e-12)
+        activation = found.mass + 1e-12
+        return Routed(found.mean, activation.clamp(max=1), logits=activation.log())
