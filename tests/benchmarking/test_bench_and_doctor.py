@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from importlib import metadata
+from unittest import mock
 
 import pytest
 import torch
@@ -48,7 +49,9 @@ def test_bench_prints_a_table_and_skips_what_cannot_fit(bench):
     result = bench(*SMALL, "--case", "9000000x64:9000x160", "--backend", "native")
     assert result.exit_code == 0
     assert "Speed-up" in result.stdout and "1.0x" in result.stdout
-    assert "Skipped native at batch 2: too large for memory" in result.stdout
+    assert (
+        "Skipped native for 9000000x64:9000x160 at batch 2: too large for memory" in result.stdout
+    )
 
 
 @pytest.mark.parametrize(("suite", "case"), [("step", "hybrid-capsnet"), ("convolution", "first")])
@@ -62,10 +65,68 @@ def test_other_benchmarks(bench, suite, case):
 
 
 def test_a_steps_baseline_uses_none_of_the_fast_layers(monkeypatch):
-    case = cases.step_case("original-capsnet", 1, CPU)
+    case = cases.model_case("original-capsnet", 1, CPU, einsum=True)
     for layer, method in ((FastConv2d, "_kernels_apply"), (DenseCapsules, "forward")):
         monkeypatch.setattr(layer, method, lambda *given: pytest.fail("a fast layer ran"))
     assert case.build(cases.BASELINE).forward().shape == (1, 10)
+
+
+@pytest.fixture
+def untimed(monkeypatch):
+    """Every contender takes a second less than the one before it."""
+    monkeypatch.setattr(meters, "peak_bytes", lambda work, device: 0)
+    monkeypatch.setattr(
+        meters, "time_in_turns", lambda works, *_: [[len(works) - n] for n in range(len(works))]
+    )
+
+
+@pytest.mark.parametrize("kind", ["routing", pytest.param("model", marks=pytest.mark.exhaustive)])
+def test_every_registered_one_is_held_against_its_reference(bench, untimed, kind):
+    rows = json.loads(bench(kind, *SMALL[2:], "--json").stdout)["rows"]
+    assert [row["case"] for row in rows[::2]] == registry.list_components(kind)
+    assert {row["ran_on"] for row in rows[::2]} <= {"reference", None}
+    assert {(row["backend"], row["speedup"]) for row in rows[1::2]} == {("auto", 2)}
+    assert "native" in {row["ran_on"] for row in rows[1::2]}
+
+
+def test_a_plugin_that_cannot_load_stops_no_other(bench, untimed, monkeypatch, caplog):
+    point = metadata.EntryPoint("lost", "no_such_module:Lost", "capsule_zoo.model")
+    entry = registry.Entry("model", "lost", "lost-plugin", "1", point)
+    kept = registry.entries("model")["hybrid-capsnet"]
+    monkeypatch.setitem(registry._registered, ("model", "lost"), entry)
+    monkeypatch.setattr(
+        registry,
+        "_installed",
+        lambda kind, rest=registry._installed: (kept,) if kind == "model" else rest(kind),
+    )
+    result = bench("model", *SMALL[2:])
+    assert result.exit_code == 0 and "hybrid-capsnet" in result.stdout
+    assert "lost is left out" in caplog.text + result.stderr
+
+
+@pytest.mark.parametrize(
+    ("suite", "case"),
+    [("layer", "12x4:3x5"), ("routing", "EM"), ("model", "hybrid-capsnet"), ("convolution", "first")],
+)
+def test_the_compiled_baseline(bench, untimed, monkeypatch, suite, case):
+    modes = set()
+
+    def compile_(function):
+        return lambda *given: modes.add(torch.is_grad_enabled()) or function(*given)
+
+    monkeypatch.setattr(torch, "compile", compile_)
+    rows = json.loads(bench(suite, "--case", case, *SMALL[2:], "--compile", "--json").stdout)[
+        "rows"
+    ]
+    assert modes == {False, True} and rows[1]["backend"] == "compiled"
+    assert rows[-1]["over_compiled"] == len(rows) - 1
+
+
+def test_a_failed_compilation_costs_only_its_row(bench, untimed, monkeypatch):
+    monkeypatch.setattr(torch, "compile", mock.Mock(side_effect=RuntimeError("no g++\nmore")))
+    result = bench(*SMALL, "--compile")
+    assert result.exit_code == 0 and "native" in result.stdout
+    assert result.stdout.endswith("at batch 2: torch.compile failed: no g++\n")
 
 
 def test_bench_does_not_time_a_wrong_answer(bench, wrong_sums):

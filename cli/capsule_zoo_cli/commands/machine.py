@@ -12,6 +12,8 @@ commands = Commands("This machine")
 
 _BASELINES = {
     "layer": "einsum with every vote in memory",
+    "routing": "the same layer on the reference backend, with every vote in memory",
+    "model": "the same model with torch's convolutions and the reference backend",
     "step": "the same model with torch's convolutions and einsum routing",
     "convolution": "torch's own convolution",
 }
@@ -21,7 +23,8 @@ _BASELINES = {
     "bench",
     argument(
         "suite",
-        "`layer` (routing), `step` (a whole training step) or `convolution`.",
+        "`layer` (dynamic routing at several sizes), `routing` (every routing), `model` (a "
+        "training step of every model), `step` (that of the two default models) or `convolution`.",
         default="layer",
         metavar="[WHAT]",
         autocompletion=lambda: list(_BASELINES),
@@ -30,13 +33,14 @@ _BASELINES = {
         "--case",
         "NAME",
         "A layer: mnist, hybrid, 4608-children, 100-parents, or sizes as in `1152x8:10x16`. A "
-        "step: a model's name. A convolution: first or primary. Repeatable.",
+        "routing's or a model's name. A convolution: first or primary. Repeatable.",
         list[str],
         name="names",
     ),
-    option("--batch --batch-size", "N", "Repeatable; 1, 16 and 128.", list[int], name="batches"),
+    option("--batch --batch-size", "N", "Repeatable.", list[int], name="batches"),
     option("--backend", "NAME", "Repeatable; all for a layer.", list[str], name="backends"),
     switch("--baseline/--no-baseline", "Measure plain torch too.", name="baseline", default=True),
+    switch("--compile", "Measure it under torch.compile too, which is slow.", name="compiled"),
     option("--rounds", "N", "Turns that each backend takes.", int, default=3),
     shared.DEVICE,
     shared.JSON,
@@ -51,9 +55,14 @@ def bench(**arguments: Any) -> None:
     say(f"{machine['name']} ({machine['detail']}), torch {machine['torch']}, float32", style="bold")
     say(f"Best matrix product (GEMM): {machine['gemm_gflops']:,.0f} GFLOP/s")
     say(f"Baseline: {_BASELINES[suite]}\n" if arguments["baseline"] else "")
+    if suite in ("routing", "model"):
+        _print_rows(rows, suite, "case", "backend", "ran_on")
+        if not arguments.get("compiled"):
+            say("--compile adds the baseline under torch.compile, which takes far longer.")
+        return
     for name, shape in dict.fromkeys((row["case"], row["shape"]) for row in rows):
         say(name if name == shape else f"{name}, {shape}", style="bold")
-        _print_case([row for row in rows if row["case"] == name], suite)
+        _print_rows([row for row in rows if row["case"] == name], suite, "backend")
 
 
 @commands.add("doctor", shared.JSON)
@@ -86,21 +95,22 @@ def doctor() -> None:
     say("Every kernel that can run here matches float64.", style="green")
 
 
-def _print_case(rows: list[dict[str, Any]], suite: str) -> None:
-    columns = {
+def _print_rows(rows: list[dict[str, Any]], suite: str, *labels: str) -> None:
+    columns = {label: (label.replace("_", " ").capitalize(), "{}") for label in labels} | {
+        "batch": ("Batch", "{}"),
         "forward_ms": ("Forward ms", "{:,.1f}"),
-        "training_ms": ("Step ms" if suite == "step" else "+ backward ms", "{:,.1f}"),
+        "training_ms": ("Step ms" if suite in ("step", "model") else "+ backward ms", "{:,.1f}"),
         "speedup": ("Speed-up", "{:.1f}x"),
+        "over_compiled": ("Over compiled", "{:.1f}x"),
         "peak_mb": ("Peak MB", "{:,.0f}"),
         "gemm_share": ("Of GEMM", "{:.0%}"),
     }
     shown = [key for key in columns if any(row[key] is not None for row in rows)]
     cells = [
-        [row["backend"], row["batch"]]
-        + ["-" if row[key] is None else columns[key][1].format(row[key]) for key in shown]
+        ["-" if row[key] is None else columns[key][1].format(row[key]) for key in shown]
         for row in rows
     ]
-    print_table(["Backend", "Batch", *(columns[key][0] for key in shown)], cells)
+    print_table([columns[key][0] for key in shown], cells, text_columns=len(labels))
     for row in rows:
         if row["skipped"]:
-            say(f"Skipped {row['backend']} at batch {row['batch']}: {row['skipped']}")
+            say("Skipped {backend} for {case} at batch {batch}: {skipped}".format(**row))
