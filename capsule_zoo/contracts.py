@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.export import register_dataclass
 
 from capsule_zoo.functional import length
+from capsule_zoo.kernels.curves import Curved
 from capsule_zoo.registry import default_name
 
 InputShape = tuple[int, int, int]
@@ -140,11 +141,13 @@ class Compete(Protocol):
         """With ``leak``, a further logit fixed at zero takes a share that no parent receives."""
 
 
-class Squash(nn.Module):
+class Squash(Curved):
     """The non-linearity of a capsule: ``(..., dim)`` to ``(..., dim)``, each capsule on its own.
 
     Attributes:
         bounded: Whether lengths vary within [0, 1), and so can serve as class scores.
+        curve: A ``functional.Curve``, which a squash may declare in place of ``forward``. It then
+            runs inside the kernels.
     """
 
     bounded: ClassVar[bool] = True
@@ -152,9 +155,6 @@ class Squash(nn.Module):
     def __init__(self, dim: int) -> None:
         super().__init__()
         self.dim = dim
-
-    def forward(self, poses: Tensor) -> Tensor:
-        raise NotImplementedError("A squash must define forward(poses).")
 
 
 class Routing(nn.Module):

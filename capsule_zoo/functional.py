@@ -1,14 +1,21 @@
 """Small numerically careful functions for writing components."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from capsule_zoo._base.errors import InputError
+from capsule_zoo.kernels import native
 from capsule_zoo.kernels.backends import find_transform_obstacle
+from capsule_zoo.kernels.curves import Curve, find_curve, length, widened
 from capsule_zoo.kernels.normalisers import normalise
 from capsule_zoo.kernels.operators import is_ordinary
+from capsule_zoo.kernels.whole import OneCall, Squashed, SquashKernel
 
 __all__ = [
+    "Curve",
     "class_mask",
     "length",
     "margin_loss",
@@ -19,21 +26,19 @@ __all__ = [
 ]
 
 
-def widened(values: Tensor) -> Tensor:
-    """Return ``values`` in at least float32: in float16 a square overflows from 256."""
-    if values.dtype is torch.float32:
-        return values
-    return values.to(torch.promote_types(values.dtype, torch.float32))
+def squash_and_measure(squash: Callable[[Tensor], Tensor], poses: Tensor) -> Squashed:
+    """Return the squashed poses and their lengths, from one kernel if the squash has a curve."""
 
+    def plain(poses: Tensor, function: Callable[[Tensor], Tensor] = squash) -> Squashed:
+        squashed = function(poses)
+        return squashed, length(squashed).to(squashed.dtype)
 
-def length(poses: Tensor, *, keepdim: bool = False) -> Tensor:
-    """Return the norm over the last axis, in at least float32, and never less than 1e-6.
-
-    The floor makes it safe to divide by, and keeps every derivative finite at zero.
-    """
-    wide = widened(poses)
-    # A product has a quicker backward pass than square().
-    return ((wide * wide).sum(dim=-1, keepdim=keepdim) + 1e-12).sqrt()
+    is_native = is_ordinary(poses) and poses.is_cpu and not native.missing
+    if is_native and poses.dtype is torch.float32 and not find_transform_obstacle():
+        curve = find_curve(squash)
+        if curve is not None and poses.numel():
+            return OneCall.apply(SquashKernel(curve), partial(plain, function=curve), poses)
+    return plain(poses)
 
 
 def class_mask(targets: Tensor, classes: int) -> Tensor:

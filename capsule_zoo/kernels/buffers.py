@@ -39,9 +39,7 @@ def floats(count: int) -> Tensor:
 
 def empty(shape: Sequence[int], layout: torch.memory_format = torch.contiguous_format) -> Tensor:
     """Return the same in any shape. It is no view, so autograd may keep it as a gradient."""
-    strides = torch.empty(tuple(shape), device="meta", memory_format=layout).stride()
-    vector = floats(math.prod(shape))
-    return vector.set_(vector.untyped_storage(), 0, tuple(shape), strides)
+    return floats(math.prod(shape)).resize_(tuple(shape), memory_format=layout)
 
 
 def release() -> None:

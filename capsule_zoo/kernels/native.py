@@ -4,7 +4,6 @@ import ctypes
 import importlib
 import os
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -76,6 +75,18 @@ def instruction_set() -> str:
     return name
 
 
+def team() -> tuple[str, int, int]:
+    """Return where a kernel is to run: its first argument."""
+    return instruction_set(), threads(), thread_pool
+
+
+def call(kernel: str, *arguments: object) -> None:
+    """Run a function of ``csrc/module.c``. A tensor goes as its address and size, None as empty."""
+    # This list keeps any converted copy alive during the call. Outputs are never copied.
+    given = [_as_floats(each) if isinstance(each, Tensor) else each for each in arguments]
+    getattr(_extension, kernel)(*map(_as_argument, given))
+
+
 class NativeKernels:
     """The two kernels that ``operators.py`` describes, for one pair of poses and weights."""
 
@@ -84,33 +95,38 @@ class NativeKernels:
             raise InputError(f"The native backend cannot run: {missing}.")
         self._instruction_set = instruction_set()
         self._sizes = (poses.shape[0], *weight.shape)
-        kept, self._coefficients_size = _extension.keeps(self._instruction_set, self._sizes)
-        self._votes = poses.new_empty(self._sizes[:4] if kept else 0, dtype=torch.float32)
+        kept, self._coefficients_size = self._find_sizes(poses.shape[0])
+        self._votes = poses.new_empty(self._sizes[:4], dtype=torch.float32) if kept else None
         self._votes_filled = False
         # The normaliser, V and g of the latest sums of dV, with the coefficients that they left.
-        self._passes: deque[tuple[str, Tensor, Tensor]] = deque(maxlen=MAX_PASSES)
+        self._latest: deque[tuple[str, Tensor, Tensor]] = deque(maxlen=MAX_PASSES)
 
     def sum_votes(self, poses: Tensor, weight: Tensor, operands: Tensor, normaliser: str) -> Tensor:
         sums = torch.empty(*operands.shape[1:], dtype=torch.float32, device=_CPU)
         keeps = 0 < self._coefficients_size <= MAX_COEFFICIENTS and operands.shape[0] == 2
         kept = [buffers.floats(self._coefficients_size)] if keeps else []
-        self._run(_extension.sum_votes, normaliser, kept, poses, weight, operands, sums)
-        self._passes.extend((normaliser, operands, coefficients) for coefficients in kept)
+        arguments = operands.shape[0], *_pad(kept), operands, sums
+        self._run("sum_votes", normaliser, poses, weight, *arguments)
+        self._latest.extend((normaliser, operands, coefficients) for coefficients in kept)
         return sums
 
     def gradients(
         self, poses: Tensor, weight: Tensor, operands: Tensor, normaliser: str
     ) -> tuple[Tensor, Tensor]:
-        d_poses, d_weight = buffers.empty(poses.shape), buffers.empty(weight.shape)
-        tensors = poses, weight, operands, d_poses, d_weight
-        self._run(_extension.gradients, normaliser, self._take(normaliser, operands), *tensors)
-        return d_poses, d_weight
+        found = buffers.empty(poses.shape), buffers.empty(weight.shape)
+        arguments = operands.shape[0], *_pad(self._take(normaliser, operands)), operands, *found
+        self._run("gradients", normaliser, poses, weight, *arguments)
+        return found
+
+    def _find_sizes(self, batch: int) -> tuple[bool, int]:
+        """Return whether a batch keeps its votes, and the floats in one pass's coefficients."""
+        return _extension.keeps((self._instruction_set, 1, 0), (batch, *self._sizes[1:]))
 
     def _take(self, normaliser: str, operands: Tensor) -> list[Tensor]:
         """Return the coefficients of each pass, or none unless all of them were kept."""
-        if not self._passes:
+        if not self._latest:
             return []
-        passes, self._passes = self._passes, deque(maxlen=MAX_PASSES)
+        passes, self._latest = self._latest, deque(maxlen=MAX_PASSES)
         found: list[Tensor] = []
         for start in range(0, len(operands) - 1, 2):
             pair = operands[start : start + 2]
@@ -120,21 +136,21 @@ class NativeKernels:
             found.append(same[0])
         return found
 
-    def _run(
-        self, kernel: Callable[..., None], normaliser: str, kept: list[Tensor], *tensors: Tensor
-    ) -> None:
-        # This list keeps any converted copy alive during the call. Outputs are never copied.
-        arrays = [_as_floats(tensor) for tensor in (self._votes, *tensors)]
-        kernel(
-            (self._instruction_set, threads(), thread_pool),
-            self._sizes,
-            NORMALISERS.index(normaliser),
-            tensors[2].shape[0],
-            self._votes_filled,
-            (*[(k.data_ptr(), len(k)) for k in kept], *[(0, 0)] * (MAX_PASSES - len(kept))),
-            *[(array.data_ptr(), array.numel()) for array in arrays],
-        )
+    def _run(self, kernel: str, normaliser: str, *arguments: object) -> None:
+        where = self._instruction_set, threads(), thread_pool
+        common = self._sizes, NORMALISERS.index(normaliser), self._votes_filled, self._votes
+        call(kernel, where, *common, *arguments)
         self._votes_filled = True
+
+
+def _pad(kept: list[Tensor]) -> list[Tensor | None]:
+    return [*kept, *[None] * (MAX_PASSES - len(kept))]
+
+
+def _as_argument(value: object) -> object:
+    if isinstance(value, Tensor):
+        return value.data_ptr(), value.numel()
+    return (0, 0) if value is None else value
 
 
 def _as_floats(tensor: Tensor) -> Tensor:

@@ -1,13 +1,17 @@
 """What a routing's ``route`` method is given."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from capsule_zoo._base.errors import InputError
+from capsule_zoo.kernels.curves import find_curve, length
 from capsule_zoo.kernels.normalisers import check_normaliser
 from capsule_zoo.kernels.operators import DirectOperators, is_ordinary
 from capsule_zoo.kernels.torch_sweep import TorchSweep
+from capsule_zoo.kernels.whole import OneCall, RoutingKernel, Squashed
 
 
 class Sweep:
@@ -50,8 +54,7 @@ class Sweep:
                 total = self._plain.total()
             else:
                 total = self._fused(poses.new_empty((0, *shape)), normaliser)
-            shares = {"softmax": shape[1], "leaky": shape[1] + 1, "sigmoid": 2, "max-min": 1}
-            return _as(total, self._dtype) * (1 / shares[normaliser])
+            return _as(total, self._dtype) * _first_coupling(normaliser, shape[1])
         if target.shape != shape:
             raise InputError(
                 f"The sweep's target is {tuple(target.shape)}. "
@@ -62,6 +65,65 @@ class Sweep:
         if self._backend == "torch":
             return self._plain(target.to(self._dtype), normaliser).to(self._dtype)
         return _as(self._fused(target.unsqueeze(0), normaliser), self._dtype)
+
+    def iterate(
+        self,
+        squash: Callable[[Tensor], Tensor],
+        passes: int,
+        *,
+        normaliser: str = "softmax",
+        bias: Tensor | None = None,
+        guide: Callable[[Tensor], Tensor] | None = None,
+        held: bool = False,
+    ) -> Squashed:
+        """Route by agreement, and return the parents' poses and lengths.
+
+        Each pass sums the votes, adds ``bias``, (parents, out_dim), and squashes that total. Its
+        target is the sum of all earlier results or, given a ``guide``, ``guide(previous total)``.
+        ``held`` is for the last pass. Where the squash and the guide declare their curves, the
+        native backend does all this in one call.
+        """
+        if passes < 1:
+            raise InputError(f"A routing needs at least 1 pass, but got {passes}.")
+        if self._backend == "native" and not (held and torch.is_grad_enabled()):
+            found = self._iterate_at_once(squash, passes, normaliser, bias, guide)
+            if found is not None:
+                return found
+        target = None
+        for remaining in reversed(range(passes)):
+            sum_votes = self.held if held and not remaining else self
+            total = sum_votes(target, normaliser=normaliser)
+            total = total if bias is None else total + bias
+            if remaining and guide is not None:
+                target = guide(total)
+            elif remaining:
+                target = squash(total) if target is None else target + squash(total)
+        pose = squash(total)
+        return pose, length(pose).to(pose.dtype)
+
+    def _iterate_at_once(
+        self, squash: object, passes: int, normaliser: str, bias: Tensor | None, guide: object
+    ) -> Squashed | None:
+        """Return None where the kernel cannot stand in for the passes one by one."""
+        if torch.compiler.is_compiling() or self._dtype is not torch.float32:
+            return None
+        poses, weight = self._poses, self._weight
+        inputs = (poses, weight) if bias is None else (poses, weight, bias)
+        curve, guiding = find_curve(squash), find_curve(guide)
+        if curve is None or (guiding is None) != (guide is None) or not is_ordinary(*inputs):
+            return None
+        fits = bias is None or (bias.shape == weight.shape[1:3] and bias.dtype is torch.float32)
+        if not (fits and poses.numel() and weight.numel()):
+            return None
+
+        def plain(poses: Tensor, weight: Tensor, bias: Tensor | None = None) -> Squashed:
+            sweep = Sweep(poses, weight, "torch")
+            return sweep.iterate(curve, passes, normaliser=normaliser, bias=bias, guide=guiding)
+
+        check_normaliser(normaliser)
+        first = _first_coupling(normaliser, weight.shape[1])
+        kernel = RoutingKernel(poses, weight, normaliser, passes, first, curve, guiding)
+        return OneCall.apply(kernel, plain, *inputs)
 
     def fixed(self, couplings: Tensor) -> Tensor:
         """Sum the votes under couplings (children, parents) that all samples share."""
@@ -101,6 +163,11 @@ class Sweep:
             self._free_slots[normaliser] = slots
         slot = slots.pop(0) if operands.shape[0] else slots[-1]
         return ops.sweep(poses, weight, operands, slot, normaliser, self._backend)
+
+
+def _first_coupling(normaliser: str, parents: int) -> float:
+    """Return the coupling that logits of zero give."""
+    return 1 / {"softmax": parents, "leaky": parents + 1, "sigmoid": 2, "max-min": 1}[normaliser]
 
 
 def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from capsule_zoo import Squash
-from capsule_zoo.functional import length, widened
+from capsule_zoo.functional import Curve, widened
 
 
 class StandardSquash(Squash):
@@ -15,9 +15,7 @@ class StandardSquash(Squash):
     arXiv:1710.09829.
     """
 
-    def forward(self, poses: Tensor) -> Tensor:
-        n = length(poses, keepdim=True)
-        return (poses * (n / (1 + n * n))).to(poses.dtype)
+    curve = Curve("rational")
 
 
 class HalfSquash(Squash):
@@ -27,9 +25,7 @@ class HalfSquash(Squash):
     (2017), arXiv:1710.09829.
     """
 
-    def forward(self, poses: Tensor) -> Tensor:
-        n = length(poses, keepdim=True)
-        return (poses * (n / (0.5 + n.square()))).to(poses.dtype)
+    curve = Curve("rational", knee=0.5)
 
 
 class EfficientSquash(Squash):
@@ -39,9 +35,7 @@ class EfficientSquash(Squash):
     arXiv:2101.12491.
     """
 
-    def forward(self, poses: Tensor) -> Tensor:
-        n = length(poses, keepdim=True)
-        return (poses * (-torch.expm1(-n) / n)).to(poses.dtype)
+    curve = Curve("exponential")
 
 
 class TanhSquash(Squash):
@@ -50,9 +44,7 @@ class TanhSquash(Squash):
     ``v = tanh(n) s / n`` with ``n = |s|``. It has not been checked against a published source.
     """
 
-    def forward(self, poses: Tensor) -> Tensor:
-        n = length(poses, keepdim=True)
-        return (poses * (n.tanh() / n)).to(poses.dtype)
+    curve = Curve("tanh")
 
 
 class UnitSquash(Squash):
@@ -62,9 +54,7 @@ class UnitSquash(Squash):
     """
 
     bounded = False
-
-    def forward(self, poses: Tensor) -> Tensor:
-        return (poses / length(poses, keepdim=True)).to(poses.dtype)
+    curve = Curve("constant")
 
 
 class IdentitySquash(Squash):
@@ -74,9 +64,7 @@ class IdentitySquash(Squash):
     """
 
     bounded = False
-
-    def forward(self, poses: Tensor) -> Tensor:
-        return poses
+    curve = Curve("linear")
 
 
 class LayerNormSquash(Squash):

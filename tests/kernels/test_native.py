@@ -41,7 +41,7 @@ def test_kept_coefficients_give_the_gradients_of_recomputed_ones(
     tensors, real, used = problem(*sizes, passes=passes), native._extension.gradients, []
 
     def counting(*arguments):
-        used.append(sum(count > 0 for _, count in arguments[5]))
+        used.append(sum(count > 0 for _, count in arguments[8:12]))
         real(*arguments)
 
     monkeypatch.setattr(native._extension, "gradients", counting)

@@ -8,6 +8,7 @@
 #include "normalise.h"
 
 #include "narrow.h"
+#include "squash.h"
 #include "wide.h"
 
 static ptrdiff_t coefficients_size(const Problem *p) {
@@ -24,4 +25,4 @@ static bool gradients(const Problem *p, Range children, float *d_poses, float *d
                     : wide_gradients(p, children, d_poses, d_weight);
 }
 
-const Kernels KERNELS = {suits_narrow, coefficients_size, sum_votes, gradients};
+const Kernels KERNELS = {suits_narrow, coefficients_size, sum_votes, gradients, squash};

@@ -1,41 +1,14 @@
-/* The Python module: checks sizes, cuts the work into tasks and runs them on torch's threads.
+/* The Python module: checks the arguments, and lets go of the GIL while routing.c works.
  * It links against neither torch nor OpenMP, so that one build serves every torch. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-#include <stdatomic.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "sweep.h"
 
-/* Chunks of children start on multiples of this, so that few vectors are left part empty. */
-enum { CHILD_STEP = 8 };
-/* Multiply-adds that are worth waking a thread for, and worth a further task of that thread. */
-static const double WORK_PER_THREAD = 1 << 20, WORK_PER_TASK = 1 << 21;
-enum { MAX_TASKS = 6 }; /* of one thread */
-
-typedef void (*ParallelRegion)(void (*)(void *), void *, unsigned threads, unsigned flags);
-
-typedef struct {
-    Problem problem;
-    const Kernels *kernels;
-    ParallelRegion parallel; /* GOMP_parallel of the OpenMP runtime that torch loaded, or NULL */
-    ptrdiff_t threads, chunks, tasks;
-    float *sums, *extra_sums; /* sum_votes: the first chunk's result, and those of the others */
-    float *d_poses, *d_weight;
-    atomic_ptrdiff_t next_task;
-    atomic_bool out_of_memory;
-} Job;
-
-static ptrdiff_t least(ptrdiff_t a, ptrdiff_t b) { return a < b ? a : b; }
-static ptrdiff_t parts(ptrdiff_t count, ptrdiff_t size) { return (count + size - 1) / size; }
-static ptrdiff_t sums_size(const Problem *p) { return p->batch * p->parents * p->out_dim; }
-
-/* Return how many pieces of `size` the work makes, from 1 to `most`. */
-static ptrdiff_t share(double work, double size, ptrdiff_t most) {
-    return work < size ? 1 : work < size * most ? (ptrdiff_t)(work / size) : most;
-}
+/* TARGET_SLOTS in operators.py. */
+enum { MAX_PASSES = 4 };
 
 static const Kernels *find_kernels(const char *name) {
 #if defined(__x86_64__)
@@ -48,48 +21,44 @@ static const Kernels *find_kernels(const char *name) {
     return strcmp(name, "portable") ? NULL : &portable_kernels;
 }
 
-/* A task writes only its own output, so results do not depend on which thread takes it. */
-static bool run_task(const Job *job, ptrdiff_t task) {
-    const Problem *p = &job->problem;
-    const ptrdiff_t chunk = task % job->chunks, block = task / job->chunks;
-    const ptrdiff_t steps = parts(p->children, CHILD_STEP);
-    const Range children = {steps * chunk / job->chunks * CHILD_STEP,
-                            least(steps * (chunk + 1) / job->chunks * CHILD_STEP, p->children)};
-    if (!job->sums) return job->kernels->gradients(p, children, job->d_poses, job->d_weight);
-    const Range samples = {block * BLOCK, least((block + 1) * BLOCK, p->batch)};
-    float *out = chunk ? job->extra_sums + (chunk - 1) * sums_size(p) : job->sums;
-    return job->kernels->sum_votes(p, samples, children, out);
+/* ---- Converters for "O&". Each reads one tuple. */
+
+static int refuse(const char *message) {
+    PyErr_SetString(PyExc_ValueError, message);
+    return 0;
 }
 
-static void take_tasks(void *shared) {
-    Job *job = shared;
-    for (ptrdiff_t task; (task = atomic_fetch_add(&job->next_task, 1)) < job->tasks;)
-        if (!run_task(job, task)) job->out_of_memory = true;
+static int to_team(PyObject *tuple, Team *team) {
+    const char *instruction_set;
+    unsigned long long parallel;
+    if (!PyArg_ParseTuple(tuple, "snK", &instruction_set, &team->threads, &parallel)) return 0;
+    team->parallel = (ParallelRegion)(uintptr_t)parallel;
+    team->kernels = find_kernels(instruction_set);
+    return (team->kernels && team->threads > 0) || refuse("This processor cannot run the kernels.");
 }
 
-static void run(Job *job) {
-    const Problem *p = &job->problem;
-    const double work = (double)(p->batch + 4) * p->children * p->parents * p->out_dim * p->in_dim;
-    const ptrdiff_t team = job->parallel ? job->threads : 1;
-    const ptrdiff_t busy = share(work, WORK_PER_THREAD, team);
-    /* Several tasks to a thread, so that a slow core takes fewer. */
-    const ptrdiff_t wanted = busy == 1 ? 1 : busy * share(work / busy, WORK_PER_TASK, MAX_TASKS);
+static int to_sizes(PyObject *tuple, Problem *p) {
+    if (!PyArg_ParseTuple(tuple, "nnnnn", &p->batch, &p->children, &p->parents, &p->out_dim,
+                          &p->in_dim))
+        return 0;
+    return (p->batch > 0 && p->children > 0 && p->parents > 0 && p->out_dim > 0 && p->in_dim > 0) ||
+           refuse("The sweep's sizes must be positive.");
+}
 
-    /* Blocks of samples need no final sum, so children are split only if blocks are too few. */
-    const ptrdiff_t blocks = job->sums ? parts(p->batch, BLOCK) : 1;
-    job->chunks = least(parts(wanted, blocks), parts(p->children, CHILD_STEP));
-    job->tasks = blocks * job->chunks;
-    const ptrdiff_t extra = job->sums ? (job->chunks - 1) * sums_size(p) : 0;
-    if (extra && !(job->extra_sums = malloc((size_t)extra * sizeof(float)))) {
-        job->out_of_memory = true;
-        return;
-    }
-    /* Always the whole team: OpenMP would end the spare threads of a smaller one. */
-    if (busy > 1 && job->tasks > 1) job->parallel(take_tasks, job, (unsigned)job->threads, 0);
-    else take_tasks(job);
-    for (ptrdiff_t at = 0, size = sums_size(p); at < extra && !job->out_of_memory; at += size)
-        for (ptrdiff_t n = 0; n < size; n++) job->sums[n] += job->extra_sums[at + n];
-    free(job->extra_sums);
+static int to_curve(PyObject *tuple, Curve *curve) {
+    int shape;
+    if (!PyArg_ParseTuple(tuple, "if", &shape, &curve->knee)) return 0;
+    curve->shape = (Shape)shape;
+    return (shape >= RATIONAL && shape <= LINEAR) || refuse("The kernels have no such curve.");
+}
+
+static int to_routing(PyObject *tuple, Routing *r) {
+    int has_guide;
+    if (!PyArg_ParseTuple(tuple, "nfO&O&p", &r->passes, &r->first_coupling, to_curve, &r->squash,
+                          to_curve, &r->guide, &has_guide))
+        return 0;
+    r->has_guide = has_guide;
+    return r->passes > 0 || refuse("A routing needs a pass.");
 }
 
 /* A contiguous float32 tensor. Not a Python buffer, since exporting one pins a tensor's size. */
@@ -100,82 +69,161 @@ typedef struct {
 
 #define FIELDS(array) &array.address, &array.count
 
-static float *floats(Array array) { return array.count ? (float *)(uintptr_t)array.address : NULL; }
+/* ---- Checking. Counts are doubles, so that a product of absurd sizes cannot wrap round. */
 
-static PyObject *call(PyObject *args, bool summing) {
-    Job job = {0};
-    Problem *p = &job.problem;
-    Array votes, poses, weight, operand, first, second = {0}, kept[MAX_PASSES];
-    const char *instruction_set;
-    unsigned long long parallel;
-    int normaliser, votes_filled;
-    if (!PyArg_ParseTuple(args, "(snK)(nnnnn)inp((Kn)(Kn)(Kn)(Kn))(Kn)(Kn)(Kn)(Kn)(Kn)|(Kn)",
-                          &instruction_set, &job.threads, &parallel, &p->batch, &p->children,
-                          &p->parents, &p->out_dim, &p->in_dim, &normaliser, &p->operands,
-                          &votes_filled, FIELDS(kept[0]), FIELDS(kept[1]), FIELDS(kept[2]),
-                          FIELDS(kept[3]), FIELDS(votes), FIELDS(poses), FIELDS(weight),
-                          FIELDS(operand), FIELDS(first), FIELDS(second)))
-        return NULL;
-    if (!(job.kernels = find_kernels(instruction_set)))
-        return PyErr_Format(PyExc_ValueError, "This processor cannot run '%s'.", instruction_set);
-
-    /* Doubles, so that a product of absurd sizes cannot wrap round to the right count. */
-    const double n_poses = (double)p->batch * p->children * p->in_dim;
-    const double n_weight = (double)p->children * p->parents * p->out_dim * p->in_dim;
-    const double n_sums = (double)p->batch * p->parents * p->out_dim;
-    bool valid =
-        p->batch > 0 && p->children > 0 && p->parents > 0 && p->out_dim > 0 && p->in_dim > 0 &&
-        job.threads > 0 && normaliser >= SOFTMAX && normaliser <= MAX_MIN &&
-        poses.count == n_poses && weight.count == n_weight &&
-        operand.count == p->operands * n_sums &&
-        votes.count == (job.kernels->keeps_votes(p) ? n_sums * p->children : 0) &&
-        (summing ? p->operands <= 2 && first.count == n_sums
-                 : first.count == n_poses && second.count == n_weight);
-    const ptrdiff_t passes = kept[0].count ? p->operands / 2 : 0;
-    for (int pass = 0; valid && pass < MAX_PASSES; pass++) {
-        valid = passes <= MAX_PASSES && kept[pass].address % 64 == 0 &&
-                kept[pass].count == (pass < passes ? job.kernels->coefficients_size(p) : 0);
-        p->coefficients[pass] = floats(kept[pass]);
-    }
-    if (!valid) return PyErr_Format(PyExc_ValueError, "The sweep's arrays do not match its sizes.");
-
-    p->normaliser = (Normaliser)normaliser;
-    p->poses = floats(poses), p->weight = floats(weight), p->operand = floats(operand);
-    p->votes = floats(votes), p->votes_filled = votes_filled;
-    job.parallel = (ParallelRegion)(uintptr_t)parallel;
-    if (summing) job.sums = floats(first);
-    else job.d_poses = floats(first), job.d_weight = floats(second);
-    Py_BEGIN_ALLOW_THREADS
-    run(&job);
-    Py_END_ALLOW_THREADS
-    return job.out_of_memory ? PyErr_NoMemory() : Py_NewRef(Py_None);
+static float *checked(Array array, double count, bool *valid) {
+    *valid = *valid && array.count == count;
+    return array.count ? (float *)(uintptr_t)array.address : NULL;
 }
 
-static PyObject *sum_votes(PyObject *module, PyObject *args) { return call(args, true); }
-static PyObject *gradients(PyObject *module, PyObject *args) { return call(args, false); }
+static float *optional(Array array, double count, bool *valid) {
+    return array.count ? checked(array, count, valid) : NULL;
+}
 
-static PyObject *supports(PyObject *module, PyObject *args) {
+static double n_parents(const Problem *p) { return (double)p->batch * p->parents; }
+static double n_sums(const Problem *p) { return n_parents(p) * p->out_dim; }
+static double n_poses(const Problem *p) { return (double)p->batch * p->children * p->in_dim; }
+static double n_rows(const Problem *p) { return (double)p->parents * p->out_dim; }
+static double n_weight(const Problem *p) { return n_rows(p) * p->children * p->in_dim; }
+
+/* What every call on a Problem starts with. */
+typedef struct {
+    Team team;
+    Problem problem;
+    int normaliser, votes_filled;
+    Array votes, poses, weight;
+} Common;
+
+#define COMMON_FORMAT "O&O&ip(Kn)(Kn)(Kn)"
+#define COMMON(c)                                                                                 \
+    to_team, &c.team, to_sizes, &c.problem, &c.normaliser, &c.votes_filled, FIELDS(c.votes),      \
+        FIELDS(c.poses), FIELDS(c.weight)
+
+static bool fill_problem(Common *c) {
+    Problem *p = &c->problem;
+    bool valid = c->normaliser >= SOFTMAX && c->normaliser <= MAX_MIN;
+    p->normaliser = (Normaliser)c->normaliser, p->votes_filled = c->votes_filled;
+    p->votes = checked(c->votes, c->team.kernels->keeps_votes(p) * n_sums(p) * p->children, &valid);
+    p->poses = checked(c->poses, n_poses(p), &valid);
+    p->weight = checked(c->weight, n_weight(p), &valid);
+    return valid;
+}
+
+/* Return None once `work`, which says whether it had the memory, has run without the GIL. */
+#define FINISH(valid, work)                                                                       \
+    if (!(valid)) return PyErr_Format(PyExc_ValueError, "The arrays do not match their sizes.");  \
+    bool done;                                                                                    \
+    Py_BEGIN_ALLOW_THREADS                                                                        \
+    done = (work);                                                                                \
+    Py_END_ALLOW_THREADS                                                                          \
+    return done ? Py_NewRef(Py_None) : PyErr_NoMemory()
+
+/* ---- The functions. */
+
+static PyObject *one_pass(PyObject *args, bool summing) {
+    Common c = {0};
+    Problem *p = &c.problem;
+    Array operand, first, second = {0}, kept[MAX_PASSES];
+    if (!PyArg_ParseTuple(args, COMMON_FORMAT "n(Kn)(Kn)(Kn)(Kn)(Kn)(Kn)|(Kn)", COMMON(c),
+                          &p->operands, FIELDS(kept[0]), FIELDS(kept[1]), FIELDS(kept[2]),
+                          FIELDS(kept[3]), FIELDS(operand), FIELDS(first), FIELDS(second)))
+        return NULL;
+    bool valid = fill_problem(&c) && (!summing || p->operands <= 2);
+    p->operand = checked(operand, p->operands * n_sums(p), &valid);
+    float *coefficients[MAX_PASSES];
+    if (kept[0].count) {
+        p->coefficients = coefficients;
+        valid = valid && p->operands >= 2 && p->operands / 2 <= MAX_PASSES;
+        for (int pass = 0; valid && pass < p->operands / 2; pass++) {
+            valid = kept[pass].address % 64 == 0;
+            coefficients[pass] = checked(kept[pass], c.team.kernels->coefficients_size(p), &valid);
+        }
+    }
+    float *out = checked(first, summing ? n_sums(p) : n_poses(p), &valid);
+    float *d_weight = checked(second, summing ? 0 : n_weight(p), &valid);
+    FINISH(valid, summing ? run_sum_votes(&c.team, p, out) : run_gradients(&c.team, p, out, d_weight));
+}
+
+static PyObject *py_sum_votes(PyObject *module, PyObject *args) { return one_pass(args, true); }
+static PyObject *py_gradients(PyObject *module, PyObject *args) { return one_pass(args, false); }
+
+static PyObject *py_route(PyObject *module, PyObject *args) {
+    Common c = {0};
+    const Problem *p = &c.problem;
+    Routing r;
+    Array totals, bias, parents, lengths;
+    if (!PyArg_ParseTuple(args, COMMON_FORMAT "O&(Kn)(Kn)(Kn)(Kn)", COMMON(c), to_routing, &r,
+                          FIELDS(totals), FIELDS(bias), FIELDS(parents), FIELDS(lengths)))
+        return NULL;
+    bool valid = fill_problem(&c);
+    r.totals = checked(totals, r.passes * n_sums(p), &valid);
+    r.bias = optional(bias, n_rows(p), &valid);
+    float *to_parents = checked(parents, n_sums(p), &valid);
+    float *to_lengths = checked(lengths, n_parents(p), &valid);
+    FINISH(valid, route(&c.team, *p, &r, to_parents, to_lengths));
+}
+
+static PyObject *py_route_backward(PyObject *module, PyObject *args) {
+    Common c = {0};
+    const Problem *p = &c.problem;
+    Routing r = {0};
+    RoutingGradients g;
+    Array totals, kept, d_parents, d_lengths, d_poses, d_weight, d_bias;
+    if (!PyArg_ParseTuple(args, COMMON_FORMAT "O&n(Kn)(Kn)(Kn)(Kn)(Kn)(Kn)(Kn)", COMMON(c),
+                          to_routing, &r, &g.slab, FIELDS(totals), FIELDS(kept), FIELDS(d_parents),
+                          FIELDS(d_lengths), FIELDS(d_poses), FIELDS(d_weight), FIELDS(d_bias)))
+        return NULL;
+    bool valid = fill_problem(&c) && g.slab > 0 && kept.address % 64 == 0 &&
+                 (p->votes ? g.slab == p->batch : g.slab <= p->batch);
+    Problem slab = *p;
+    slab.batch = g.slab;
+    const double each = valid ? c.team.kernels->coefficients_size(&slab) : 0;
+    g.coefficients = checked(kept, (r.passes - 1) * each, &valid);
+    r.totals = checked(totals, r.passes * n_sums(p), &valid);
+    g.d_parents = checked(d_parents, n_sums(p), &valid);
+    g.d_lengths = optional(d_lengths, n_parents(p), &valid);
+    g.d_poses = checked(d_poses, n_poses(p), &valid);
+    g.d_weight = checked(d_weight, n_weight(p), &valid);
+    g.d_bias = optional(d_bias, n_rows(p), &valid);
+    FINISH(valid, route_backward(&c.team, *p, &r, &g));
+}
+
+static PyObject *py_squash(PyObject *module, PyObject *args) {
+    Team team;
+    Squashing s;
+    Array inputs, poses, lengths, d_inputs;
+    if (!PyArg_ParseTuple(args, "O&O&n(Kn)(Kn)(Kn)(Kn)", to_team, &team, to_curve, &s.curve, &s.dim,
+                          FIELDS(inputs), FIELDS(poses), FIELDS(lengths), FIELDS(d_inputs)))
+        return NULL;
+    bool valid = s.dim > 0;
+    s.count = valid ? inputs.count / s.dim : 0;
+    s.inputs = checked(inputs, s.count * s.dim, &valid);
+    /* With d_inputs, the other two arrays are the gradients of the results. */
+    s.d_inputs = optional(d_inputs, inputs.count, &valid);
+    s.d_poses = s.poses = checked(poses, inputs.count, &valid);
+    s.d_lengths = s.lengths = optional(lengths, s.count, &valid);
+    FINISH(valid, (run_squash(&team, &s), true));
+}
+
+static PyObject *py_supports(PyObject *module, PyObject *args) {
     const char *name;
     return PyArg_ParseTuple(args, "s", &name) ? PyBool_FromLong(find_kernels(name) != NULL) : NULL;
 }
 
-static PyObject *keeps(PyObject *module, PyObject *args) {
-    const char *name;
+static PyObject *py_keeps(PyObject *module, PyObject *args) {
+    Team team;
     Problem p = {0};
-    if (!PyArg_ParseTuple(args, "s(nnnnn)", &name, &p.batch, &p.children, &p.parents, &p.out_dim,
-                          &p.in_dim))
-        return NULL;
-    const Kernels *kernels = find_kernels(name);
-    if (!kernels) return PyErr_Format(PyExc_ValueError, "This processor cannot run '%s'.", name);
-    const Py_ssize_t size = kernels->coefficients_size(&p);
-    return Py_BuildValue("in", kernels->keeps_votes(&p), size);
+    if (!PyArg_ParseTuple(args, "O&O&", to_team, &team, to_sizes, &p)) return NULL;
+    const Py_ssize_t size = team.kernels->coefficients_size(&p);
+    return Py_BuildValue("in", team.kernels->keeps_votes(&p), size);
 }
 
+#define METHOD(name) {#name, py_##name, METH_VARARGS, "See sweep.h, and native.py for the arguments."}
+
 static PyMethodDef methods[] = {
-    {"sum_votes", sum_votes, METH_VARARGS, "See sweep.h, and native.py for the arguments."},
-    {"gradients", gradients, METH_VARARGS, "See sweep.h, and native.py for the arguments."},
-    {"keeps", keeps, METH_VARARGS, "Return keeps_votes and coefficients_size of sweep.h."},
-    {"supports", supports, METH_VARARGS, "Say whether this processor has an instruction set."},
+    METHOD(sum_votes), METHOD(gradients), METHOD(route), METHOD(route_backward), METHOD(squash),
+    {"keeps", py_keeps, METH_VARARGS, "Return keeps_votes and coefficients_size of sweep.h."},
+    {"supports", py_supports, METH_VARARGS, "Say whether this processor has an instruction set."},
     {NULL, NULL, 0, NULL},
 };
 

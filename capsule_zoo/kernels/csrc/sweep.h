@@ -1,17 +1,18 @@
-/* What module.c asks of the kernels, which are compiled once for each instruction set. */
+/* What module.c asks of routing.c, and routing.c of the kernels, which are compiled once for each
+ * instruction set. */
 #ifndef CAPSULE_ZOO_SWEEP_H
 #define CAPSULE_ZOO_SWEEP_H
 
 #include <stdbool.h>
 #include <stddef.h>
 
+#pragma GCC visibility push(hidden)
+
 /* In the order of NORMALISERS in normalisers.py. */
 typedef enum { SOFTMAX, LEAKY, SIGMOID, MAX_MIN } Normaliser;
 
 /* Samples in a block: enough to repay reading a child's weights, few enough to stay in L2. */
 enum { BLOCK = 128 };
-/* TARGET_SLOTS in operators.py. */
-enum { MAX_PASSES = 4 };
 
 typedef struct {
     ptrdiff_t batch, children, parents, out_dim, in_dim;
@@ -25,16 +26,34 @@ typedef struct {
      * The first kernel to run fills it, and later ones read it in place of the weights. */
     float *votes;
     bool votes_filled;
-    /* The couplings and the logits' gradients of each pass, or all NULL. Summing dV fills the
-     * first, and `gradients` reads one for each pass, so that it need not form the votes again. */
-    float *coefficients[MAX_PASSES];
+    /* An array of couplings and logits' gradients for each pass, or NULL. Summing dV fills the
+     * first, and `gradients` reads them all, so that it need not form the votes again. */
+    float *const *coefficients;
+    bool adds_d_weight; /* whether `gradients` finds earlier samples' dW in its output */
 } Problem;
+
+/* The length that a squash gives a capsule of length n. In the order of SHAPES in curves.py. */
+typedef enum { RATIONAL, EXPONENTIAL, TANH, CONSTANT, LINEAR } Shape;
+typedef struct {
+    Shape shape;
+    float knee;
+} Curve;
+
+/* Squash `count` capsules of `dim` numbers or, if `d_inputs` is given, find their gradient. */
+typedef struct {
+    Curve curve;
+    ptrdiff_t count, dim;
+    const float *inputs;
+    float *poses, *lengths;           /* `lengths` may be NULL */
+    const float *d_poses, *d_lengths; /* and so may `d_lengths` */
+    float *d_inputs;
+} Squashing;
 
 typedef struct {
     ptrdiff_t begin, end;
 } Range;
 
-/* The two kernels return false if they ran out of memory. */
+/* Whatever returns a bool here returns false if it ran out of memory. */
 typedef struct {
     /* Whether the batch is so small that its votes are quicker to read than the weights. */
     bool (*keeps_votes)(const Problem *);
@@ -48,6 +67,7 @@ typedef struct {
     /* Write du and dW of `children`, for all passes at once. The operands are V, g for each pass
      * that had a target, then, if their number is odd, the gradient of the plain sum of votes. */
     bool (*gradients)(const Problem *, Range children, float *d_poses, float *d_weight);
+    void (*squash)(const Squashing *, Range capsules);
 } Kernels;
 
 extern const Kernels portable_kernels;
@@ -55,4 +75,42 @@ extern const Kernels portable_kernels;
 extern const Kernels avx2_kernels, avx512_kernels;
 #endif
 
+typedef void (*ParallelRegion)(void (*)(void *), void *, unsigned threads, unsigned flags);
+
+typedef struct {
+    const Kernels *kernels;
+    ParallelRegion parallel; /* GOMP_parallel of the OpenMP runtime that torch loaded, or NULL */
+    ptrdiff_t threads;
+} Team;
+
+/* The kernels on a whole problem. */
+bool run_sum_votes(const Team *, const Problem *, float *sums);
+bool run_gradients(const Team *, const Problem *, float *d_poses, float *d_weight);
+void run_squash(const Team *, const Squashing *);
+
+/* All passes of a routing, as Sweep.iterate describes them. */
+typedef struct {
+    ptrdiff_t passes;
+    float first_coupling; /* what equal logits give */
+    Curve squash, guide;
+    bool has_guide;
+    const float *bias; /* (parents, out_dim), or NULL */
+    float *totals;     /* (passes, batch, parents, out_dim): what each pass squashes */
+} Routing;
+
+typedef struct {
+    const float *d_parents, *d_lengths; /* given; `d_lengths` may be NULL */
+    float *d_poses, *d_weight, *d_bias; /* found; `d_bias` may be NULL */
+    /* The samples that go through all passes together, and room for the coefficients that they
+     * leave in every pass but the first. */
+    ptrdiff_t slab;
+    float *coefficients;
+} RoutingGradients;
+
+bool route(const Team *, Problem, const Routing *, float *parents, float *lengths);
+bool route_backward(const Team *, Problem, const Routing *, const RoutingGradients *);
+
+static inline ptrdiff_t sums_size(const Problem *p) { return p->batch * p->parents * p->out_dim; }
+
+#pragma GCC visibility pop
 #endif

@@ -126,7 +126,7 @@ FUNCTION bool wide_sum_votes(const Problem *p, Range samples, Range children, fl
                 const ptrdiff_t next = t + 1 < tiles ? first : first + GROUP;
                 if (i < TILE && coming < samples.end && next + GROUP <= children.end)
                     prefetch_run(p->poses + (coming * p->children + next) * K, GROUP * K);
-                tile *keep = p->coefficients[0] ? kept(p, 0, first + i, b) : NULL;
+                tile *keep = p->coefficients ? kept(p, 0, first + i, b) : NULL;
                 if (keep) prefetch_run((const float *)keep, 2 * M * TILE);
                 vote(p, weight + i * rows * K, poses + i * K, operands + t * Q * rows, Q, dots,
                      votes);
@@ -195,7 +195,7 @@ FUNCTION void child_gradients(const Problem *p, ptrdiff_t child, ptrdiff_t sampl
                               const tile *operands, tile *dots, tile *d_votes, tile *d_pose) {
     const ptrdiff_t passes = p->operands / 2, each = 2 * p->parents;
     const float *weight = p->weight + child * p->parents * p->out_dim * p->in_dim;
-    if (p->coefficients[0]) {
+    if (p->coefficients) {
         FOR(pass, passes) {
             const tile *from = kept(p, pass, child, sample);
             FOR(n, each) copy(dots + pass * each + n, from + n);
@@ -287,7 +287,7 @@ FUNCTION bool wide_gradients(const Problem *p, Range children, float *d_poses, f
                                     operands + t * Q * rows, dots, d_votes.data + t * d_votes.step,
                                     d_group + (t * GROUP + i) * K);
                 }
-                weight_gradient(p, d_votes, pose, tiles, begin > 0, d_weight + offset);
+                weight_gradient(p, d_votes, pose, tiles, begin > 0 || p->adds_d_weight, d_weight + offset);
             }
             FOR(t, tiles) {
                 const ptrdiff_t b = begin + t * TILE;

@@ -47,13 +47,10 @@ class DynamicRouting(IterativeRouting):
 
     def route(self, sweep: Sweep, inputs: Capsules) -> Routed:
         normaliser = "leaky" if self.leaky else "softmax"
-        # The logits are the votes' agreement with the sum of all earlier outputs.
-        target = None
-        for _ in range(self.iterations - 1):
-            pose = self._parents(sweep(target, normaliser=normaliser))
-            target = pose if target is None else target + pose
-        last = sweep.held if self.detach else sweep
-        return Routed.from_pose(self._parents(last(target, normaliser=normaliser)))
+        pose, activation = sweep.iterate(
+            self.squash, self.iterations, normaliser=normaliser, bias=self.bias, held=self.detach
+        )
+        return Routed(pose, activation)
 
     def _parents(self, total: Tensor) -> Tensor:
         return self.squash(total if self.bias is None else total + self.bias)

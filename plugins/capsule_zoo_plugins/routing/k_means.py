@@ -2,8 +2,10 @@ from einops import einsum
 from torch import Tensor
 
 from capsule_zoo import Capsules, Compete, Routed, Sweep
-from capsule_zoo.functional import length
+from capsule_zoo.functional import Curve
 from capsule_zoo_plugins.routing._iterative import IterativeRouting
+
+_direction = Curve("constant")
 
 
 class KMeansRouting(IterativeRouting):
@@ -27,11 +29,4 @@ class KMeansRouting(IterativeRouting):
         return Routed.from_pose(self.squash(centre), couplings)
 
     def route(self, sweep: Sweep, inputs: Capsules) -> Routed:
-        centre = sweep(None)
-        for _ in range(self.iterations):
-            centre = sweep(_direction(centre))
-        return Routed.from_pose(self.squash(centre))
-
-
-def _direction(centre: Tensor) -> Tensor:
-    return (centre / length(centre, keepdim=True)).to(centre.dtype)
+        return Routed(*sweep.iterate(self.squash, self.iterations + 1, guide=_direction))

@@ -49,6 +49,8 @@ class MaxMinRouting(IterativeRouting):
         return Routed.from_pose(pose, couplings)
 
     def route(self, sweep: Sweep, inputs: Capsules) -> Routed:
+        if (self.lower, self.upper) == (0, 1):
+            return Routed(*sweep.iterate(self.squash, self.iterations, normaliser="max-min"))
         total = sweep(None, normaliser="max-min")
         pose = target = self.squash(total)
         for _ in range(self.iterations - 1):

@@ -28,8 +28,4 @@ class SigmoidRouting(IterativeRouting):
         return Routed.from_pose(pose, couplings)
 
     def route(self, sweep: Sweep, inputs: Capsules) -> Routed:
-        target = None
-        for _ in range(self.iterations):
-            pose = self.squash(sweep(target, normaliser="sigmoid"))
-            target = pose if target is None else target + pose
-        return Routed.from_pose(pose)
+        return Routed(*sweep.iterate(self.squash, self.iterations, normaliser="sigmoid"))

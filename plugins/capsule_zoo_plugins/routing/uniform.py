@@ -17,4 +17,4 @@ class UniformRouting(Routing):
         return Routed.from_pose(pose, couplings)
 
     def route(self, sweep: Sweep, inputs: Capsules) -> Routed:
-        return Routed.from_pose(self.squash(sweep(None)))
+        return Routed(*sweep.iterate(self.squash, 1))
