@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from capsule_zoo._base.errors import InputError, TooSmallError
 from capsule_zoo.contracts import Capsules
 from capsule_zoo.convolution import FastConv2d
-from capsule_zoo.functional import length
+from capsule_zoo.functional import squash_and_measure
 from capsule_zoo.registry import default_name
 from capsule_zoo.registry.components import Spec, resolve
 
@@ -85,5 +85,4 @@ class PrimaryCapsules(nn.Module):
         raw = rearrange(maps, "b (t d) h w -> b (t h w) d", t=self.types)
         if self.activation == "sigmoid":
             return Capsules(self.squash(raw[..., :-1]), raw[..., -1].sigmoid(), grid=grid)
-        pose = self.squash(raw)
-        return Capsules(pose, length(pose).to(pose.dtype), grid=grid)
+        return Capsules(*squash_and_measure(self.squash, raw), grid=grid)
