@@ -2,4 +2,4 @@
 
 from capsule_zoo.kernels.backends import choose_backend as choose_backend
 from capsule_zoo.kernels.backends import require_backend as require_backend
-from capsule_zoo.kernels.interface import Sweep as Sweep
+from capsule_zoo.kernels.sweep import Sweep as Sweep

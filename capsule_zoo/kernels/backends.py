@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 from capsule_zoo._base.errors import InputError, choices, notice
 from capsule_zoo.kernels import native, trial, triton_sweep
 from capsule_zoo.kernels.arithmetic import allows_tf32
+from capsule_zoo.kernels.linear_sweep import kernel_dtype
 from capsule_zoo.kernels.operators import is_ordinary
-from capsule_zoo.kernels.sweep import kernel_dtype
 from capsule_zoo.kernels.trial import Matrices
 
 BACKENDS = ("auto", "reference", "torch", "native", "triton")

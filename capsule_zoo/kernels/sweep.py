@@ -7,11 +7,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from capsule_zoo._base.errors import InputError
-from capsule_zoo.kernels.curves import find_curve, length
+from capsule_zoo.kernels.gaussian.definition import Moments, Pass
+from capsule_zoo.kernels.gaussian.sweep import GaussianSweep
+from capsule_zoo.kernels.linear_sweep import LinearSweep, Passes, kernel_dtype
 from capsule_zoo.kernels.normalisers import check_normaliser
-from capsule_zoo.kernels.operators import DirectOperators, is_ordinary
-from capsule_zoo.kernels.torch_sweep import TorchSweep
-from capsule_zoo.kernels.whole import OneCall, RoutingKernel, Squashed
+from capsule_zoo.kernels.votes import Votes
+
+_PRIOR = 1e-7
 
 
 class Sweep:
@@ -19,6 +21,7 @@ class Sweep:
 
     ``poses`` is (batch, children, in_dim), ``weight`` (children, parents, out_dim, in_dim), and
     ``backend`` one of ``torch``, ``native`` and ``triton``. Every sum is (batch, parents, out_dim).
+    In a convolutional layer, each position of a sample counts as one of the batch.
     """
 
     def __init__(self, poses: Tensor, weight: Tensor, backend: str) -> None:
@@ -29,16 +32,21 @@ class Sweep:
                 f"Poses {tuple(poses.shape)} and weights {tuple(weight.shape)} do not fit. "
                 "Give (batch, children, in_dim) and (children, parents, out_dim, in_dim)."
             )
-        self._given = poses, weight
-        self._backend = backend
-        self._dtype = torch.promote_types(poses.dtype, weight.dtype)
-        if backend == "torch":
-            self._plain = TorchSweep(poses.to(self._dtype), weight.to(self._dtype))
-        else:
-            dtype = kernel_dtype(backend, self._dtype, poses.device)
-            self._poses, self._weight = (_as(each, dtype).contiguous() for each in self._given)
-            self._direct = DirectOperators()
-            self._free_slots: dict[str, list[Tensor]] = {}
+        if backend != "torch":
+            kernel_dtype(backend, torch.promote_types(poses.dtype, weight.dtype), poses.device)
+        self._start(Votes(poses, weight), backend)
+
+    @staticmethod
+    def over(votes: Votes, backend: str) -> "Sweep":
+        """Return the sweep of a layer, whose votes may come from matrices and windows."""
+        sweep = object.__new__(Sweep)
+        sweep._start(votes, backend)
+        return sweep
+
+    def _start(self, votes: Votes, backend: str) -> None:
+        self._votes, self._backend = votes, backend
+        self._linear: LinearSweep | None = None
+        self._gaussian: GaussianSweep | None = None
 
     def __call__(self, target: Tensor | None, *, normaliser: str = "softmax") -> Tensor:
         """Sum the votes under couplings made from the logits ``<vote, target>``.
@@ -46,25 +54,10 @@ class Sweep:
         ``target`` is (batch, parents, out_dim), and None makes every logit zero. ``normaliser`` is
         ``softmax``, ``leaky``, ``sigmoid`` or ``max-min``.
         """
-        check_normaliser(normaliser)
-        poses, weight = self._given
-        shape = (poses.shape[0], weight.shape[1], weight.shape[2])
-        if target is None:
-            if self._backend == "torch":
-                total = self._plain.total()
-            else:
-                total = self._fused(poses.new_empty((0, *shape)), normaliser)
-            return _as(total, self._dtype) * _first_coupling(normaliser, shape[1])
-        if target.shape != shape:
-            raise InputError(
-                f"The sweep's target is {tuple(target.shape)}. "
-                f"Give one of shape (batch, parents, out_dim) = {shape}."
-            )
-        if target.device != poses.device:
-            raise InputError(f"The sweep's target is on {target.device}. Move it to the poses'.")
-        if self._backend == "torch":
-            return self._plain(target.to(self._dtype), normaliser).to(self._dtype)
-        return _as(self._fused(target.unsqueeze(0), normaliser), self._dtype)
+        if not self._needs_moments(normaliser):
+            return self._linear_sweep()(target, normaliser=normaliser)
+        found = self.moments(target=target, leak=normaliser == "leaky")
+        return (found.mean * (found.mass[..., None] + _PRIOR)).to(self._votes.dtype)
 
     def iterate(
         self,
@@ -75,7 +68,7 @@ class Sweep:
         bias: Tensor | None = None,
         guide: Callable[[Tensor], Tensor] | None = None,
         held: bool = False,
-    ) -> Squashed:
+    ) -> tuple[Tensor, Tensor]:
         """Route by agreement, and return the parents' poses and lengths.
 
         Each pass sums the votes, adds ``bias``, (parents, out_dim), and squashes that total. Its
@@ -83,104 +76,84 @@ class Sweep:
         ``held`` is for the last pass. Where the squash and the guide declare their curves, the
         native backend does all this in one call.
         """
+        check_normaliser(normaliser)
         if passes < 1:
             raise InputError(f"A routing needs at least 1 pass, but got {passes}.")
-        if self._backend == "native" and not (held and torch.is_grad_enabled()):
-            found = self._iterate_at_once(squash, passes, normaliser, bias, guide)
-            if found is not None:
-                return found
-        target = None
-        for remaining in reversed(range(passes)):
-            sum_votes = self.held if held and not remaining else self
-            total = sum_votes(target, normaliser=normaliser)
-            total = total if bias is None else total + bias
-            if remaining and guide is not None:
-                target = guide(total)
-            elif remaining:
-                target = squash(total) if target is None else target + squash(total)
-        pose = squash(total)
-        return pose, length(pose).to(pose.dtype)
-
-    def _iterate_at_once(
-        self, squash: object, passes: int, normaliser: str, bias: Tensor | None, guide: object
-    ) -> Squashed | None:
-        """Return None where the kernel cannot stand in for the passes one by one."""
-        if torch.compiler.is_compiling() or self._dtype is not torch.float32:
-            return None
-        poses, weight = self._poses, self._weight
-        inputs = (poses, weight) if bias is None else (poses, weight, bias)
-        curve, guiding = find_curve(squash), find_curve(guide)
-        if curve is None or (guiding is None) != (guide is None) or not is_ordinary(*inputs):
-            return None
-        fits = bias is None or (bias.shape == weight.shape[1:3] and bias.dtype is torch.float32)
-        if not (fits and poses.numel() and weight.numel()):
-            return None
-
-        def plain(poses: Tensor, weight: Tensor, bias: Tensor | None = None) -> Squashed:
-            sweep = Sweep(poses, weight, "torch")
-            return sweep.iterate(curve, passes, normaliser=normaliser, bias=bias, guide=guiding)
-
-        check_normaliser(normaliser)
-        first = _first_coupling(normaliser, weight.shape[1])
-        kernel = RoutingKernel(poses, weight, normaliser, passes, first, curve, guiding)
-        return OneCall.apply(kernel, plain, *inputs)
+        plan, found = Passes(squash, passes, normaliser, bias, guide), None
+        holds = held and torch.is_grad_enabled()
+        if self._backend == "native" and not holds and not self._needs_moments(normaliser):
+            found = self._linear_sweep().iterate(plan)
+        return plan.run(self, self.held if held else self) if found is None else found
 
     def fixed(self, couplings: Tensor) -> Tensor:
         """Sum the votes under couplings (children, parents) that all samples share."""
-        poses, weight = self._given
-        if couplings.shape != weight.shape[:2]:
-            raise InputError(
-                f"The sweep's fixed couplings are {tuple(couplings.shape)}. "
-                f"Give them the shape (children, parents) = {tuple(weight.shape[:2])}."
-            )
-        scaled = weight * couplings.to(self._dtype)[:, :, None, None]
-        # Under max-min, equal logits give couplings of 1.
-        return Sweep(poses, scaled, self._backend)(None, normaliser="max-min")
+        return self._linear_sweep().fixed(couplings)
 
     def held(self, target: Tensor | None, *, normaliser: str = "softmax") -> Tensor:
         """Return what a call does, but with couplings that are constants to the backward pass."""
         if target is None or not torch.is_grad_enabled():
             return self(target, normaliser=normaliser)
-        poses, weight = self._given
+        poses, weight, _, windows, across = self._votes.as_products()
         _, _, out_dim, in_dim = weight.shape
         # Each vote becomes [its detached copy; itself], and only the first half meets the target.
         halves = [F.pad(weight.detach(), (0, in_dim)), F.pad(weight, (in_dim, 0))]
+        poses, weight = torch.cat([poses.detach(), poses], 2), torch.cat(halves, 2)
         # Weights of four times the size may not fit in a GPU's registers.
         backend = "torch" if self._backend == "triton" else self._backend
-        doubled = Sweep(torch.cat([poses.detach(), poses], 2), torch.cat(halves, 2), backend)
+        doubled = Sweep.over(Votes(poses, weight, None, windows, across), backend)
         return doubled(F.pad(target.detach(), (0, out_dim)), normaliser=normaliser)[..., out_dim:]
 
-    def _fused(self, operands: Tensor, normaliser: str) -> Tensor:
-        poses, weight, operands = self._poses, self._weight, _as(operands, torch.float32)
-        ops = self._direct if is_ordinary(poses, weight, operands) else torch.ops.capsule_zoo
-        wanted = poses.requires_grad or weight.requires_grad or operands.requires_grad
-        if not (wanted and torch.is_grad_enabled()):
-            return ops.sum_votes(poses, weight, operands, normaliser, self._backend)
-        # The last slot is shared by the plain sums, and each other serves one pass.
-        slots = self._free_slots.get(normaliser, [])
-        if len(slots) <= operands.shape[0]:
-            slots = list(ops.open_slots(poses, weight, normaliser, self._backend))
-            self._free_slots[normaliser] = slots
-        slot = slots.pop(0) if operands.shape[0] else slots[-1]
-        return ops.sweep(poses, weight, operands, slot, normaliser, self._backend)
+    def moments(
+        self,
+        activation: Tensor | None = None,
+        *,
+        centre: Tensor | None = None,
+        precision: Tensor | None = None,
+        target: Tensor | None = None,
+        bias: Tensor | None = None,
+        logits: Tensor | None = None,
+        worth: Tensor | None = None,
+        prior: float = _PRIOR,
+        leak: bool = False,
+    ) -> Moments:
+        """Fit a diagonal Gaussian to each parent's votes, under couplings that may come from one.
 
+        With ``e_ij = u_ij - centre_j``, the votes are weighed by ``r_ij = activation_i *
+        compete(logits_ij + bias_j + <target_j, e_ij> - <precision_j, e_ij^2> / 2)``. What is left
+        out counts as 0, and the activation as 1. The results are in at least float32.
 
-def _first_coupling(normaliser: str, parents: int) -> float:
-    """Return the coupling that logits of zero give."""
-    return 1 / {"softmax": parents, "leaky": parents + 1, "sigmoid": 2, "max-min": 1}[normaliser]
+        Args:
+            activation: (batch, children).
+            centre: (batch, parents, out_dim), as are ``precision`` and ``target``.
+            bias: (batch, parents).
+            logits: (batch, children, parents).
+            worth: (children, parents), a number to add up under the same weights.
+            prior: Added to the mass before it divides, which draws a light parent's mean to zero.
+            leak: As in ``Compete``.
+        """
+        if self._gaussian is None:
+            self._gaussian = GaussianSweep(self._votes, self._backend)
+        given = Pass(activation, centre, precision, target, bias, logits, worth)
+        return self._gaussian(given, prior, leak)
 
+    def shifted(self, shift: Tensor) -> "Sweep":
+        """Return the sweep of these votes plus ``shift``, (children, parents, out_dim)."""
+        poses, weight, earlier, windows, across = self._votes
+        if shift.shape != self._votes.sizes[1:]:
+            raise InputError(
+                f"The sweep's shift is {tuple(shift.shape)}. "
+                f"Give one of shape (children, parents, out_dim) = {self._votes.sizes[1:]}."
+            )
+        total = shift if earlier is None else earlier + shift
+        return Sweep.over(Votes(poses, weight, total, windows, across), self._backend)
 
-def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """``Tensor.to``, less the cost of the call, which counts at a batch of one."""
-    return tensor if tensor.dtype is dtype else tensor.to(dtype)
+    def _needs_moments(self, normaliser: str) -> bool:
+        """Only the Gaussian kernels let positions compete, and multiply matrices as such."""
+        is_special = self._votes.across or (self._votes.is_matrix and self._backend == "native")
+        return is_special and normaliser in ("softmax", "leaky")
 
-
-def kernel_dtype(backend: str, dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    """Return the type in which a fused kernel reads poses and weights."""
-    if dtype == torch.float64:
-        raise InputError(f"The {backend} backend has no float64. Use the backend 'auto'.")
-    if backend == "native":
-        return torch.float32
-    if device.type == "cuda" and torch.is_autocast_enabled("cuda"):
-        return torch.get_autocast_dtype("cuda")
-    return dtype
+    def _linear_sweep(self) -> LinearSweep:
+        if self._linear is None:
+            votes = self._votes.as_products()
+            self._linear = LinearSweep(votes.unfold(votes.poses), votes.weight, self._backend)
+        return self._linear

@@ -14,6 +14,7 @@ from capsule_zoo.benchmarking import cases, meters
 from capsule_zoo.convolution import FastConv2d
 from capsule_zoo.convolution import native as convolution
 from capsule_zoo.kernels import native
+from capsule_zoo.kernels.whole import RoutingKernel
 from capsule_zoo.layers.dense import DenseCapsules
 
 pytestmark = pytest.mark.skipif(bool(native.missing), reason=native.missing)
@@ -31,6 +32,8 @@ def bench(cli, monkeypatch):
 def wrong_sums(monkeypatch):
     right = native.NativeKernels.sum_votes
     monkeypatch.setattr(native.NativeKernels, "sum_votes", lambda *given: 1.1 * right(*given))
+    whole = RoutingKernel.forward
+    monkeypatch.setattr(RoutingKernel, "forward", lambda *given: [1.1 * t for t in whole(*given)])
 
 
 def test_bench_derives_its_figures_from_the_times(bench, monkeypatch):
