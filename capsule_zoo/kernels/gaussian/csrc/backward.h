@@ -71,7 +71,8 @@ FUNCTION void differentiate_weights(void *work, ptrdiff_t index, ptrdiff_t worke
         if (is_uniform(p) && !p->activation) continue;
         FOR(i, count) FOR(j, parents) task.values[i * parents + j] = task.q.constant[j];
         if (p->worth) FOR(i, count) FOR(j, parents)
-            task.values[i * parents + j] += task.sums.worth[j] * p->worth[(first + i) * parents + j];
+            task.values[i * parents + j] +=
+                task.sums.worth[j] * p->worth[(first + i) * parents + j];
         add_quadratics(w, &task, first, count);
         FOR(i, count) {
             const ptrdiff_t at = tile * p->children + first + i;
@@ -96,8 +97,10 @@ FUNCTION void add_up_pulls(void *work, ptrdiff_t type, ptrdiff_t worker) {
     const Problem *p = w->t.p;
     vec *pulls = w->per_child[0];
     float *whole = fill_type(p, w->per_pose[0], type, 0.0f);
-    OVER_VIEWS(w, type, tile, at, origin) FOR(n, live_rows(p, tile)) whole[origin[n]] += pulls[at][n];
-    OVER_VIEWS(w, type, tile, at, origin) FOR(n, live_rows(p, tile)) pulls[at][n] = whole[origin[n]];
+    OVER_VIEWS(w, type, tile, at, origin)
+        FOR(n, live_rows(p, tile)) whole[origin[n]] += pulls[at][n];
+    OVER_VIEWS(w, type, tile, at, origin)
+        FOR(n, live_rows(p, tile)) pulls[at][n] = whole[origin[n]];
 }
 
 /* Stage 4: the gradients of the logits' quadratic, and the second term's lines. */

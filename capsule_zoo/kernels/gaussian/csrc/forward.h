@@ -117,7 +117,8 @@ FUNCTION void write_moments(const Problem *p, const Task *task) {
         for (ptrdiff_t at = j * p->out_dim; at < (j + 1) * p->out_dim; at++) {
             const vec first = s.first[at], offset = task->q.offset[at];
             const vec step = (first + p->prior * offset) * inverse; /* from the point to the mean */
-            s.second[at] = larger(ZERO, (s.second[at] + step * (step * mass - 2 * first)) * inverse);
+            const vec squares = s.second[at] + step * (step * mass - 2 * first);
+            s.second[at] = larger(ZERO, squares * inverse);
             s.first[at] = (first - mass * offset) * inverse;
         }
     }

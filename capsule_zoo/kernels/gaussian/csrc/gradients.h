@@ -9,23 +9,63 @@ typedef struct {
     ptrdiff_t tasks, terms;
 } Gradients;
 
+/* A worker's scratch, for a group of children on a band of tiles. */
+typedef struct {
+    ptrdiff_t tile, count; /* the band */
+    ptrdiff_t size, children[GROUP];
+    vec *poses, *d_poses; /* (GROUP, BAND, in_dim) */
+    /* Of one parent. Read in place, the terms would fall into the same few sets of the cache. */
+    vec *weights; /* (GROUP, BAND, terms) */
+    vec *lines;   /* (BAND, out_dim, terms, 2), in which each piece is (terms, entries, 2) */
+    vec *d_votes; /* (BAND, out_dim), of one child too */
+} Group;
+
 typedef float quad __attribute__((vector_size(16), may_alias, aligned(4)));
 
-INLINE void find_d_vote_piece(Piece piece, const Gradients *g, ptrdiff_t tile, ptrdiff_t child,
-                              ptrdiff_t j, const vec *pose, vec *d_vote) {
+INLINE void read_lines_piece(Piece piece, const Gradients *g, ptrdiff_t tile, ptrdiff_t j,
+                             vec *to) {
     const Problem *p = g->t.p;
-    vec vote[PIECE], sum[PIECE];
-    EACH(n, piece) vote[n] = sum[n] = ZERO;
-    add_vote(piece, p, pose, child * p->parents + j, vote);
-    const ptrdiff_t weight_at = weights_of(p, p->term[0], tile, child) + j - (vec *)p->term[0];
-    const ptrdiff_t line_at = lines_of(p, p->term[0], tile, j) + start_of(piece) - (vec *)p->term[0];
+    to += start_of(piece) * g->terms * 2;
     FOR(index, g->terms) {
-        const vec *term = (const vec *)p->term[index], *line = term + line_at;
-        const vec weight = term[weight_at], *slope = line + p->out_dim;
-        __builtin_prefetch(term + weight_at + 1);
-        EACH(n, piece) sum[n] += weight * (line[n] + slope[n] * vote[n]);
+        const vec *line = lines_of(p, p->term[index], tile, j) + start_of(piece);
+        EACH(n, piece) *to++ = line[n], *to++ = line[p->out_dim + n];
     }
-    EACH(n, piece) d_vote[start_of(piece) + n] = sum[n];
+}
+
+FUNCTION void read_terms(const Gradients *g, const Group *group, ptrdiff_t j) {
+    const Problem *p = g->t.p;
+    FOR(n, group->count) {
+        vec *lines = group->lines + n * p->out_dim * g->terms * 2;
+        OVER_PIECES(p, as_is, read_lines_piece, g, group->tile + n, j, lines)
+        FOR(index, g->terms) {
+            const vec *from = weights_of(p, p->term[index], group->tile + n, 0) + j;
+            vec *to = group->weights + n * g->terms + index;
+            FOR(i, group->size) {
+                const vec *weight = from + group->children[i] * p->parents;
+                to[i * BAND * g->terms] = *weight;
+                __builtin_prefetch(weight + 1, 0, 2);
+            }
+        }
+    }
+}
+
+INLINE void find_d_vote_piece(Piece piece, const Gradients *g, const Group *group, ptrdiff_t i,
+                              ptrdiff_t pair) {
+    const Problem *p = g->t.p;
+    const ptrdiff_t terms = g->terms;
+    FOR(band, group->count) {
+        vec vote[PIECE], sum[PIECE];
+        EACH(n, piece) vote[n] = sum[n] = ZERO;
+        add_vote(piece, p, group->poses + (i * BAND + band) * p->in_dim, pair, vote);
+        const ptrdiff_t at = band * p->out_dim + start_of(piece);
+        const vec *weights = group->weights + (i * BAND + band) * terms;
+        const vec *line = group->lines + at * terms * 2;
+        FOR(index, terms) {
+            EACH(n, piece) sum[n] += weights[index] * (line[2 * n] + line[2 * n + 1] * vote[n]);
+            line += 2 * piece.rows * piece.columns;
+        }
+        EACH(n, piece) group->d_votes[at + n] = sum[n];
+    }
 }
 
 INLINE void add_d_pose_piece(Piece piece, const vec *d_vote, const float *weight, vec *d_pose) {
@@ -56,65 +96,85 @@ INLINE void add_outer_products(const vec *x, ptrdiff_t height, const vec *y, ptr
     }
 }
 
-/* Everything for one child and parent, on `count` tiles from `tile`. */
-FUNCTION void differentiate_pair(const Gradients *g, ptrdiff_t tile, ptrdiff_t count, ptrdiff_t child,
-                                 ptrdiff_t j, const vec *poses, vec *d_poses, vec *d_votes) {
+/* Everything for the group's child i and the parent j. */
+INLINE void differentiate_pair(const Gradients *g, const Group *group, ptrdiff_t i, ptrdiff_t j) {
     const Problem *p = g->t.p;
-    const ptrdiff_t in = p->in_dim, out = p->out_dim, side = p->side, pair = child * p->parents + j;
+    const ptrdiff_t in = p->in_dim, out = p->out_dim, side = p->side;
+    const ptrdiff_t pair = group->children[i] * p->parents + j, count = group->count;
     const float *weight = p->weight + pair * transform_size(p);
     float *d_weight = p->d_weight + pair * transform_size(p);
+    vec *poses = group->poses + i * BAND * in, *d_poses = group->d_poses + i * BAND * in;
+    vec *d_votes = group->d_votes;
+    const bool is_first = group->tile == 0;
     for (ptrdiff_t at = transform_size(p); at < 2 * transform_size(p); at += 16)
-        __builtin_prefetch(weight + at), __builtin_prefetch(d_weight + at, 1);
-    FOR(n, count) {
-        vec *d_vote = d_votes + n * out;
-        OVER_PIECES(p, as_is, find_d_vote_piece, g, tile + n, child, j, poses + n * in, d_vote)
-    }
-    FOR(n, count) OVER_PIECES(p, turned, add_d_pose_piece, d_votes + n * out, weight, d_poses + n * in)
-    if (side == 4) add_outer_products(poses, 4, d_votes, 4, count * 4, d_weight, tile == 0);
-    else if (side > 1) add_outer_products(poses, side, d_votes, side, count * side, d_weight, tile == 0);
-    else add_outer_products(d_votes, out, poses, in, count, d_weight, tile == 0);
+        __builtin_prefetch(weight + at, 0, 2), __builtin_prefetch(d_weight + at, 1, 2);
+    OVER_PIECES(p, as_is, find_d_vote_piece, g, group, i, pair)
+    FOR(n, count)
+        OVER_PIECES(p, turned, add_d_pose_piece, d_votes + n * out, weight, d_poses + n * in)
+    if (side == 4) add_outer_products(poses, 4, d_votes, 4, count * 4, d_weight, is_first);
+    else if (side > 1)
+        add_outer_products(poses, side, d_votes, side, count * side, d_weight, is_first);
+    else add_outer_products(d_votes, out, poses, in, count, d_weight, is_first);
     if (!p->shift) return;
     FOR(n, count - 1) FOR(d, out) d_votes[d] += d_votes[(n + 1) * out + d];
-    add_lane_sums(d_votes, out, p->d_shift + pair * out, tile == 0);
+    add_lane_sums(d_votes, out, p->d_shift + pair * out, is_first);
+}
+
+FUNCTION void differentiate_group(const Gradients *g, const Group *group) {
+    const Problem *p = g->t.p;
+    FOR(i, group->size) FOR(n, group->count) {
+        vec *pose = group->poses + (i * BAND + n) * p->in_dim;
+        read_pose(&g->t, group->tile + n, group->children[i], pose);
+    }
+    clear(group->d_poses, group->size * BAND * p->in_dim);
+    FOR(j, p->parents) {
+        read_terms(g, group, j);
+        FOR(i, group->size) differentiate_pair(g, group, i, j);
+    }
+    FOR(i, group->size) FOR(n, group->count) {
+        const vec *d_pose = group->d_poses + (i * BAND + n) * p->in_dim;
+        add_to_d_pose(&g->t, group->tile + n, group->children[i], d_pose);
+    }
 }
 
 FUNCTION void differentiate_types(void *work, ptrdiff_t task, ptrdiff_t worker) {
     const Gradients *g = work;
     const Problem *p = g->t.p;
-    const ptrdiff_t type = p->types * task / g->tasks, types = p->types * (task + 1) / g->tasks - type;
-    const ptrdiff_t of_type = p->cells * p->in_dim, of_child = BAND * p->in_dim;
+    const ptrdiff_t type = p->types * task / g->tasks;
+    const ptrdiff_t types = p->types * (task + 1) / g->tasks - type;
+    const ptrdiff_t of_type = p->cells * p->in_dim;
     FOR(sample, p->batch)
         memset(p->d_poses + (sample * p->types + type) * of_type, 0, (size_t)(types * of_type) * 4);
+    Group group;
     vec *unused = g->t.scratch + worker * g->t.scratch_size;
     clear(unused, g->t.scratch_size);
-    vec *d_votes = carve(&unused, BAND * p->out_dim), *d_poses = carve(&unused, GROUP * of_child);
-    vec *poses = unused;
+    group.d_votes = carve(&unused, BAND * p->out_dim);
+    group.lines = carve(&unused, BAND * p->out_dim * g->terms * 2);
+    group.weights = carve(&unused, GROUP * BAND * g->terms);
+    group.d_poses = carve(&unused, GROUP * BAND * p->in_dim);
+    group.poses = unused;
     const ptrdiff_t own = types * p->taps, groups = parts(own, GROUP);
-    FOR(group, groups) {
-        const ptrdiff_t first = own * group / groups, size = own * (group + 1) / groups - first;
-        ptrdiff_t children[GROUP];
-        FOR(i, size) children[i] = (first + i) / types * p->types + type + (first + i) % types;
-        for (ptrdiff_t tile = 0; tile < g->t.tiles; tile += BAND) {
-            const ptrdiff_t count = least(BAND, g->t.tiles - tile);
-            FOR(i, size) FOR(n, count)
-                read_pose(&g->t, tile + n, children[i], poses + i * of_child + n * p->in_dim);
-            clear(d_poses, size * of_child);
-            FOR(j, p->parents) FOR(i, size)
-                differentiate_pair(g, tile, count, children[i], j, poses + i * of_child,
-                                   d_poses + i * of_child, d_votes);
-            FOR(i, size) FOR(n, count)
-                add_to_d_pose(&g->t, tile + n, children[i], d_poses + i * of_child + n * p->in_dim);
+    FOR(index, groups) {
+        const ptrdiff_t first = own * index / groups;
+        group.size = own * (index + 1) / groups - first;
+        FOR(i, group.size)
+            group.children[i] = (first + i) / types * p->types + type + (first + i) % types;
+        for (group.tile = 0; group.tile < g->t.tiles; group.tile += BAND) {
+            group.count = least(BAND, g->t.tiles - group.tile);
+            differentiate_group(g, &group);
         }
     }
 }
 
 static bool gradients(const Problem *p) {
     Gradients g = {0};
-    const bool has_memory = open_tiles(&g.t, p, BAND * (p->out_dim + 2 * GROUP * p->in_dim) + LANES);
     while (g.terms < MAX_TERMS && p->term[g.terms]) g.terms++;
+    const ptrdiff_t per_tile = p->out_dim * (1 + 2 * g.terms) + GROUP * (g.terms + 2 * p->in_dim);
+    const bool has_memory = open_tiles(&g.t, p, BAND * per_tile + LANES);
     /* Each group reads all the terms' lines, so a task has a whole one if the threads allow. */
     const ptrdiff_t groups = p->children / GROUP, most = TASKS_PER_THREAD * p->threads;
-    g.tasks = groups < p->threads ? p->threads : groups < most ? groups / p->threads * p->threads : most;
+    g.tasks = groups < most ? groups / p->threads * p->threads : most;
+    if (g.tasks < p->threads) g.tasks = p->threads;
     if (g.tasks > p->types) g.tasks = p->types;
     if (has_memory) run_tasks(p, differentiate_types, &g, g.tasks);
     close_tiles(&g.t);

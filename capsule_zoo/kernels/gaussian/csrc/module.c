@@ -149,7 +149,8 @@ static PyObject *call(PyObject *args, Kernel kernel) {
     p.parallel = (ParallelRegion)(uintptr_t)parallel;
     const double work = (double)padded_rows(&p) * p.children * p.parents * p.out_dim;
     if (!p.parallel || work < WORK_FOR_A_TEAM) p.threads = 1;
-    bool (*const run[])(const Problem *) = {kernels->forward, kernels->backward, kernels->gradients};
+    bool (*const run[])(const Problem *) = {kernels->forward, kernels->backward,
+                                            kernels->gradients};
     bool had_memory;
     Py_BEGIN_ALLOW_THREADS
     had_memory = run[kernel](&p);

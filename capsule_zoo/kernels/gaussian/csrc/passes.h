@@ -1,12 +1,13 @@
 /* What the forward and the backward of a pass share. Both go through the same stages:
  *
- *   1. per tile and chunk of children, a quadratic of each vote: its logit, or its weight's gradient;
+ *   1. per tile and chunk of children, a quadratic of each vote: its logit, or dr;
  *   2. per type, if positions compete, a sum over the windows that see each child;
  *   3. per tile and chunk, the moments of the votes: under the weights, or the logits' gradients;
  *   4. per tile, the sum of the chunks, and from it the results for each parent.
  *
  * `couplings` is (tiles, children, 1 + parents): the child's share, then exp(logit - its largest
- * logit in this window) for each parent. A coupling is the product. A uniform pass has only shares. */
+ * logit in this window) for each parent. A coupling is their product. A uniform pass has shares
+ * alone. */
 
 enum { BLOCK = 16 };          /* children whose poses are at hand together */
 enum { TASKS_PER_THREAD = 4 }; /* so that a slow core takes fewer */
@@ -55,7 +56,8 @@ static void close_work(Work *w) {
 
 FUNCTION bool open_work(Work *w, const Problem *p) {
     const ptrdiff_t of_block = BLOCK * (p->in_dim + 1 + p->parents) + LANES;
-    if (!open_tiles(&w->t, p, p->parents + 3 * wide_size(p) + sums_size(p) + of_block)) return false;
+    const ptrdiff_t of_quadratic = p->parents + 3 * wide_size(p);
+    if (!open_tiles(&w->t, p, of_quadratic + sums_size(p) + of_block)) return false;
     const ptrdiff_t wanted = p->threads > 1 ? parts(TASKS_PER_THREAD * p->threads, w->t.tiles) : 1;
     w->chunks = least(wanted, parts(p->children, BLOCK));
     w->sums = allocate(w->chunks > 1 ? w->t.tiles * w->chunks * sums_size(p) : 0);
@@ -95,22 +97,28 @@ INLINE void read_poses(const Work *w, const Task *task, ptrdiff_t first, ptrdiff
 }
 
 /* Read a tile of a (rows, parents, out_dim) array, times a factor. */
-FUNCTION void read_wide(const Problem *p, ptrdiff_t tile, const float *from, float factor, vec *to) {
+FUNCTION void read_wide(const Problem *p, ptrdiff_t tile, const float *from, float factor,
+                        vec *to) {
     read_tile(p, tile, from, wide_size(p), wide_size(p), to);
     if (factor != 1.0f) FOR(n, wide_size(p)) to[n] *= factor;
+}
+
+/* How many pairs on lies the weight that takes this one's place in the next round. */
+INLINE ptrdiff_t next_parent(const Problem *p, ptrdiff_t j) {
+    return j + 1 < p->parents ? 1 : (BLOCK - 1) * p->parents + 1;
 }
 
 INLINE void add_quadratic_piece(Piece piece, const Problem *p, const Task *task, ptrdiff_t first,
                                 ptrdiff_t count, ptrdiff_t j) {
     const ptrdiff_t at = j * p->out_dim + start_of(piece), parents = p->parents, dim = p->in_dim;
-    const vec *offset = task->q.offset + at, *slope = task->q.slope + at;
-    const vec *curve = task->q.curve + at, *poses = task->poses;
-    vec *values = task->values + j;
+    const vec *offset = task->q.offset + at, *poses = task->poses;
+    vec *values = task->values + j, slope[PIECE], curve[PIECE];
+    EACH(n, piece) slope[n] = task->q.slope[at + n], curve[n] = task->q.curve[at + n];
     FOR(i, count) {
         vec e[PIECE], halves[2] = {values[i * parents], ZERO};
         EACH(n, piece) e[n] = offset[n];
         add_vote(piece, p, poses + i * dim, (first + i) * parents + j, e);
-        prefetch_weight(piece, p, (first + i) * parents + j, 1);
+        prefetch_weight(piece, p, (first + i) * parents + j, next_parent(p, j));
         EACH(n, piece) halves[n % 2] += (slope[n] + curve[n] * e[n]) * e[n];
         values[i * parents] = halves[0] + halves[1];
     }
@@ -133,7 +141,7 @@ INLINE void add_moments_piece(Piece piece, const Problem *p, const Task *task, p
         vec e[PIECE];
         EACH(n, piece) e[n] = offset[n];
         add_vote(piece, p, poses + i * dim, (first + i) * parents + j, e);
-        prefetch_weight(piece, p, (first + i) * parents + j, 1);
+        prefetch_weight(piece, p, (first + i) * parents + j, next_parent(p, j));
         const vec weight = weights[i * parents];
         EACH(n, piece) {
             const vec weighted = weight * e[n];

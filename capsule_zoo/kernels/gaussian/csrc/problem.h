@@ -1,4 +1,4 @@
-/* One call of a Gaussian kernel. operators.py says what they compute, and votes.py names the sizes. */
+/* One call of a Gaussian kernel. operators.py says what they compute; votes.py has the sizes. */
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -26,7 +26,9 @@ typedef struct {
 } Problem;
 
 static inline bool reads_votes(const Problem *p) { return p->precision || p->target; }
-static inline bool is_uniform(const Problem *p) { return !reads_votes(p) && !p->bias && !p->logits; }
+static inline bool is_uniform(const Problem *p) {
+    return !reads_votes(p) && !p->bias && !p->logits;
+}
 
 /* As in sizes.py. */
 static inline ptrdiff_t padded_rows(const Problem *p) { return (p->rows + 15) / 16 * 16; }

@@ -1,6 +1,6 @@
 /* Votes, a piece at a time. Both kinds of pose are the one product
  *
- *     vote[r * width + c] = sum over k of pose[r * inner + k] * weight[c * by_column + k * by_inner]
+ *     vote[r * width + c] = sum_k pose[r * inner + k] * weight[c * by_column + k * by_inner]
  *
  * A vector has one row r. The pose's gradient is the same product with the weight turned. */
 
@@ -54,7 +54,7 @@ INLINE ptrdiff_t start_of(Piece piece) { return piece.row * piece.form.width + p
 INLINE void add_product(Piece piece, const vec *pose, const float *weight, vec sum[PIECE]) {
     const Form f = piece.form;
     pose += piece.row * f.inner, weight += piece.column * f.by_column;
-    _Pragma("GCC unroll 4") FOR(k, f.inner) {
+    _Pragma("GCC unroll 8") FOR(k, f.inner) {
         UNROLL FOR(r, piece.rows) {
             const vec entry = pose[r * f.inner + k];
             UNROLL FOR(c, piece.columns)

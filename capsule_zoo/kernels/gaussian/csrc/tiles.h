@@ -39,7 +39,7 @@ INLINE const ptrdiff_t *origins_of(const Tiles *t, ptrdiff_t tile, ptrdiff_t tap
 /* Hand out the next `count` vectors of a worker's scratch. */
 INLINE vec *carve(vec **unused, ptrdiff_t count) { return (*unused += count) - count; }
 
-/* Read a tile's share of `columns` columns of an array with `stride` to a row. NULL reads as zeros. */
+/* Read a tile's share of some columns of an array with `stride` to a row. NULL reads as zeros. */
 INLINE void read_tile(const Problem *p, ptrdiff_t tile, const float *from, ptrdiff_t stride,
                       ptrdiff_t columns, vec *to) {
     if (!from) clear(to, columns);
