@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -42,6 +43,20 @@ def each_notice_once() -> Iterator[None]:
         yield
     finally:
         logger.removeFilter(is_new)
+
+
+@contextmanager
+def without_notices(pattern: str = "") -> Iterator[None]:
+    """Drop the notices within the block, or those in which ``pattern`` is found."""
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return not re.search(pattern, record.getMessage())
+
+    logger.filters.insert(0, is_wanted)  # First, so that a dropped notice is not counted as given.
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_wanted)
 
 
 def choices(given: str, valid: Iterable[str]) -> str:

@@ -18,6 +18,7 @@ from pathlib import Path
 from capsule_zoo._base.errors import InputError
 
 StrPath = str | os.PathLike[str]
+StrPaths = StrPath | Sequence[StrPath]
 
 WRITER = "capsule-zoo"
 """What an output names as its maker, where its format has room for that."""
@@ -146,6 +147,18 @@ def begins_with(pattern: bytes) -> Callable[[Path], bool]:
 def is_read_only(path: Path) -> bool:
     """Whether a file is write-protected. The mode counts even for root."""
     return not path.stat().st_mode & 0o222 or not os.access(path, os.W_OK)
+
+
+def list_paths(given: StrPaths | None) -> list[str]:
+    """Return no path, one or several as a list."""
+    paths = given if isinstance(given, list | tuple) else [given]
+    return [str(path) for path in paths if path is not None]
+
+
+def name_paths(given: StrPaths) -> str:
+    """Return one path, or the first of several and their number."""
+    first, *others = list_paths(given)
+    return f"{first} and {len(others)} more" if others else first
 
 
 def user_path(path: StrPath) -> Path:

@@ -1,6 +1,6 @@
 """What simple classifiers score on a split: position alone, two SVMs, LDA and a random forest."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
@@ -46,36 +46,55 @@ def spectral_baselines(
     scene: Scene, labels: NDArray[Any], known: Mask, test: Mask, seed: int
 ) -> dict[str, Score]:
     """Score each classifier of spectra. One that fails is left out, with a notice."""
-    rng = np.random.default_rng(seed % 2**64)
-    fitted, asked = known.copy(), test.copy()
-    if known.sum() > MAX_TRAIN:
-        fitted[known] = draw_share(labels[known], MAX_TRAIN / known.sum(), rng)
-    if test.sum() > MAX_TEST:
-        asked[test] = rng.permutation(int(test.sum())) < MAX_TEST
-    subsampled = bool(fitted.sum() < known.sum() or asked.sum() < test.sum())
-    if subsampled:
-        notice(
-            f"The spectral baselines use a sample: {fitted.sum():,} of {known.sum():,} training "
-            f"pixels and {asked.sum():,} of {test.sum():,} test pixels."
-        )
-    trains = fitted[fitted | asked]
-    scores = {}
-    fences = draw_sample(replace(scene, labels=labels), known, False, seed % 2**64).fences
-    plain, smoothed = read_spectra(scene, fitted | asked, fences)
-    for name, spectra, fit in (
-        ("svm", plain, fit_svm),
-        ("smoothed_svm", smoothed, fit_svm),
-        ("lda", plain, fit_lda),
-        ("random_forest", plain, fit_forest),
-    ):
-        try:
-            predicted = classify(fit, spectra[trains], labels[fitted], spectra[~trains])
-        except Exception as error:
-            notice(f"The baseline {name} is left out, as it failed ({error!r}).")
-            continue
-        scores[name] = score(labels[asked], predicted, scene.class_names)
-        scores[name] |= {"training_samples": int(fitted.sum()), "subsampled": subsampled}
-    return scores
+    baselines = Baselines(int(known.sum()), int(test.sum()), seed)
+    baselines.add(scene, labels, known, test)
+    return baselines.score(scene.class_names)
+
+
+class Baselines:
+    """The classifiers of spectra, for so many ``known`` and ``tested`` pixels in any scenes."""
+
+    def __init__(self, known: int, tested: int, seed: int) -> None:
+        self.known, self.tested, self.seed = known, tested, seed % 2**64
+        self.rng = np.random.default_rng(self.seed)
+        self.parts: list[tuple[NDArray[Any], ...]] = []
+
+    def add(self, scene: Scene, labels: NDArray[Any], known: Mask, test: Mask) -> None:
+        """Read one scene's share of the pixels."""
+        fitted, asked, count = known.copy(), test.copy(), int(test.sum())
+        if self.known > MAX_TRAIN and known.any():
+            fitted[known] = draw_share(labels[known], MAX_TRAIN / self.known, self.rng)
+        if self.tested > MAX_TEST:
+            asked[test] = self.rng.permutation(count) < MAX_TEST * count / self.tested
+        fences = draw_sample(replace(scene, labels=labels), known, False, self.seed).fences
+        if (both := fitted | asked).any():
+            self.parts.append((labels[both], fitted[both], *read_spectra(scene, both, fences)))
+
+    def score(self, class_names: Mapping[int, str]) -> dict[str, Score]:
+        """Fit and score each."""
+        labels, trains, plain, smoothed = map(np.concatenate, zip(*self.parts, strict=True))
+        self.parts.clear()
+        fitted, asked = int(trains.sum()), int((~trains).sum())
+        if subsampled := fitted < self.known or asked < self.tested:
+            notice(
+                f"The spectral baselines use a sample: {fitted:,} of {self.known:,} training "
+                f"pixels and {asked:,} of {self.tested:,} test pixels."
+            )
+        scores = {}
+        for name, spectra, fit in (
+            ("svm", plain, fit_svm),
+            ("smoothed_svm", smoothed, fit_svm),
+            ("lda", plain, fit_lda),
+            ("random_forest", plain, fit_forest),
+        ):
+            try:
+                predicted = classify(fit, spectra[trains], labels[trains], spectra[~trains])
+            except Exception as error:
+                notice(f"The baseline {name} is left out, as it failed ({error!r}).")
+                continue
+            scores[name] = score(labels[~trains], predicted, class_names)
+            scores[name] |= {"training_samples": fitted, "subsampled": subsampled}
+        return scores
 
 
 def read_spectra(scene: Scene, wanted: Mask, fences: Fences) -> tuple[Spectra, Spectra]:

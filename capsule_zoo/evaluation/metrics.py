@@ -1,6 +1,6 @@
 """Overall and average accuracy, Cohen's kappa and the confusion matrix."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,17 +33,41 @@ def score(
     ids = np.union1d(np.union1d(true, predicted), np.array(list(class_names), np.int64))
     cells = np.searchsorted(ids, true) * len(ids) + np.searchsorted(ids, predicted)
     confusion = np.bincount(cells.ravel(), minlength=len(ids) ** 2).reshape(len(ids), len(ids))
+    metric = "exact_set_match" if several else "accuracy"
+    return _describe(metric, ids, confusion, (int(right.sum()), len(right)), class_names)
+
+
+def add_scores(scores: Sequence[Score]) -> Score:
+    """Return the score of all their samples together. Each sample has one class."""
+    names = {row["id"]: row["name"] for each in scores for row in each["per_class"]}
+    ids = np.array(sorted(names))
+    confusion = np.zeros((len(ids), len(ids)), np.int64)
+    for each in scores:
+        places = np.searchsorted(ids, each["class_ids"])
+        confusion[np.ix_(places, places)] += each["confusion"]
+    return _describe(
+        "accuracy", ids, confusion, (int(confusion.trace()), int(confusion.sum())), names
+    )
+
+
+def _describe(
+    metric: str,
+    ids: NDArray[Any],
+    confusion: NDArray[Any],
+    right_of: tuple[int, int],
+    class_names: Mapping[int, str],
+) -> Score:
     hits, actual, claimed = (
         counts.tolist() for counts in (confusion.diagonal(), confusion.sum(1), confusion.sum(0))
     )
     recalls = [hit / count for hit, count in zip(hits, actual, strict=True) if count]
     total, chance = sum(actual), sum(a * c for a, c in zip(actual, claimed, strict=True))
     return {
-        "metric": "exact_set_match" if several else "accuracy",
-        "overall_accuracy": _ratio(int(right.sum()), len(right)),
+        "metric": metric,
+        "overall_accuracy": _ratio(*right_of),
         "average_accuracy": _ratio(sum(recalls), len(recalls)),
         "kappa": _ratio(total * sum(hits) - chance, total**2 - chance),
-        "samples": len(right),
+        "samples": right_of[1],
         "class_ids": ids.tolist(),
         "confusion": confusion.tolist(),
         "per_class": [

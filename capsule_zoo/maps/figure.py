@@ -1,6 +1,7 @@
 """Figures that touch no pyplot state and never read a name as mathematics; a map is one."""
 
 import math
+import textwrap
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -68,11 +69,6 @@ def save_map_figure(
     colours = palette(
         {*np.unique(ids).tolist(), *class_names, *colours} - {0}, class_names, colours
     )
-    names = {i: spell_drawably(one_line(class_names.get(i, ""))) for i in colours}
-    legend = {one_line(f"{i}  {names[i]}", 44): rgb for i, rgb in colours.items()}
-    if not ids.all():
-        legend["no data"] = WHITE
-    shown = list(legend)[: _LEGEND_ROWS * _LEGEND_COLUMNS]
     step = math.ceil(longest / _MAP_PIXELS)
     with new_figure(*(max(1, _MAP_INCHES * side / longest) for side in (cols, rows))) as figure:
         axes = figure.add_axes((0, 0, 1, 1), xlabel="column", ylabel="row")
@@ -80,12 +76,48 @@ def save_map_figure(
         axes.imshow(paint(ids[::step, ::step], colours), extent=extent)
         axes.set_title(one_line(title, 160), loc="left", fontsize=11)
         axes.locator_params(integer=True)
-        axes.legend(
-            [Patch(facecolor=hex_colour(legend[name]), edgecolor="0.4", lw=0.5) for name in shown],
-            shown,
-            title=f"the first {len(shown)} of {len(legend)}" if len(shown) < len(legend) else None,
-            loc="upper left",
-            bbox_to_anchor=(1, 1),
-            ncols=math.ceil(len(shown) / _LEGEND_ROWS),
-        )
+        _add_legend(axes, class_names, colours, has_gaps=not ids.all())
     save_figure(figure, path, bbox_inches="tight")
+
+
+def save_overview(
+    path: Path,
+    maps: Mapping[str, NDArray[Any]],
+    class_names: Mapping[int, str],
+    *,
+    title: str,
+    colours: Mapping[int, Colour],
+) -> None:
+    """Draw the small maps of several scenes side by side, each under its name."""
+    aspect = float(np.clip(np.median([len(ids) / ids.shape[1] for ids in maps.values()]), 0.2, 5))
+    columns = min(len(maps), math.ceil(math.sqrt(len(maps) * aspect)))
+    rows, inches = math.ceil(len(maps) / columns), max(1.5, _MAP_INCHES / columns)
+    with new_figure(
+        columns * inches, rows * (inches * aspect + 0.3) + 0.3, "constrained"
+    ) as figure:
+        figure.suptitle(one_line(title, 160), fontsize=11)
+        for number, (name, ids) in enumerate(maps.items(), 1):
+            axes = figure.add_subplot(rows, columns, number, xticks=[], yticks=[])
+            axes.spines[:].set(visible=True, color="0.8")
+            axes.imshow(paint(ids, colours))
+            axes.set_title(textwrap.fill(one_line(name, 90), int(12 * inches)))
+        _add_legend(figure, class_names, colours, has_gaps=not all(map(np.all, maps.values())))
+    save_figure(figure, path, bbox_inches="tight")
+
+
+def _add_legend(
+    beside: Any, class_names: Mapping[int, str], colours: Mapping[int, Colour], *, has_gaps: bool
+) -> None:
+    names = {i: spell_drawably(one_line(class_names.get(i, ""))) for i in colours}
+    legend = {one_line(f"{i}  {names[i]}", 44): rgb for i, rgb in colours.items()}
+    if has_gaps:
+        legend["no data"] = WHITE
+    shown = list(legend)[: _LEGEND_ROWS * _LEGEND_COLUMNS]
+    beside.legend(
+        [Patch(facecolor=hex_colour(legend[name]), edgecolor="0.4", lw=0.5) for name in shown],
+        shown,
+        title=f"the first {len(shown)} of {len(legend)}" if len(shown) < len(legend) else None,
+        loc="upper left",
+        bbox_to_anchor=(1, 1),
+        ncols=math.ceil(len(shown) / _LEGEND_ROWS),
+    )

@@ -119,3 +119,4 @@ _FORMATS = {
     ".npy": (_open_npy, lambda path: [Output(path, _is_npy_map)]),
     ".png": (_open_png, lambda path: [Output(path, _is_png_map)]),
 }
+SUFFIXES = tuple(_FORMATS)

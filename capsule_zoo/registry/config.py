@@ -9,7 +9,7 @@ from typing import Any
 
 from capsule_zoo import registry
 from capsule_zoo._base.errors import InputError, choices, notice
-from capsule_zoo._base.files import StrPath, user_path
+from capsule_zoo._base.files import StrPath, StrPaths, list_paths, user_path
 from capsule_zoo._base.yamlfiles import plain, read_mapping
 from capsule_zoo.registry.components import Component, Spec, as_section
 from capsule_zoo.registry.options import option_key
@@ -211,9 +211,10 @@ def _drop_outdated_data(merged: Sections, given: Mapping[str, Any], *, same_data
     )
 
 
-def same_source(first: StrPath, second: StrPath) -> bool:
-    """Whether two values of ``--data`` are spellings of one path or name."""
-    return user_path(str(first)).resolve() == user_path(str(second)).resolve()
+def same_source(first: StrPaths, second: StrPaths) -> bool:
+    """Whether two values of ``--data`` are spellings of the same paths or name."""
+    ours, theirs = ([user_path(p).resolve() for p in list_paths(each)] for each in (first, second))
+    return ours == theirs
 
 
 def _same_name(first: object, second: object) -> bool:

@@ -161,6 +161,8 @@ def _convert_union(value: Any, members: tuple[Any, ...]) -> Any:
     is_none = value is None or (isinstance(value, str) and value.lower() in ("none", "null", ""))
     if is_none and type(None) in members:
         return None
+    if isinstance(value, str | os.PathLike) and {str, tuple[str, ...]} <= set(members):
+        return str(value)  # A file's name may hold a comma.
     # Text converts from almost anything, so it is tried last.
     for member in sorted(members, key=lambda member: member is str):
         if member is not type(None):

@@ -18,9 +18,11 @@ from capsule_zoo._base.files import (
     Claim,
     Output,
     StrPath,
+    StrPaths,
     begins_with,
     claim_outputs,
     is_read_only,
+    list_paths,
     write_text,
 )
 
@@ -80,9 +82,9 @@ def read_metrics(folder: Path) -> dict[str, Any] | None:
     return None
 
 
-def new_folder(model: str, source: str) -> Path:
+def new_folder(model: str, source: StrPaths) -> Path:
     """Create and return the first free ``runs/<model>-<data>-<n>``."""
-    label = re.sub(r"[^\w.-]+", "-", f"{model}-{Path(source).stem or 'data'}")
+    label = re.sub(r"[^\w.-]+", "-", f"{model}-{Path(list_paths(source)[0]).stem or 'data'}")
     for number in itertools.count(1):
         folder = DEFAULT_PARENT / f"{label}-{number}"
         with suppress(FileExistsError):
@@ -190,7 +192,8 @@ def _is_run_file(path: Path) -> bool:
     if is_run:
         return True
     with zipfile.ZipFile(folder / SPLIT) as archive:
-        return bool(signed) and archive.namelist() == ["train.npy", "validation.npy", "test.npy"]
+        names = dict.fromkeys(re.sub(r"-\d+", "", name) for name in archive.namelist())
+    return bool(signed) and list(names) == ["train.npy", "validation.npy", "test.npy"]
 
 
 def _is_explain_picture(path: Path) -> bool:

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo.maps.refiner import scratch_scores, unload
 from capsule_zoo.runs.classifier import Job, SceneClassifier
+from capsule_zoo.runs.reopening import find_own_pixels
 from capsule_zoo.scenes.inference import Tile, list_tiles, score_tiles
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.transfer.familiarity import screen_scene
 from capsule_zoo.scenes.transfer.resampling import match_bands
 from capsule_zoo.scenes.windows import blocks
-from capsule_zoo.sources.fingerprints import is_fingerprint_of
 
 _REFINED_TILE = 512
 
@@ -35,7 +35,7 @@ def as_trained(classifier: SceneClassifier, scene: Scene, *, familiar_only: bool
     """
     origin, mean = classifier.origin, classifier.preprocessor.mean.cpu().double().numpy()
     matched = match_bands(scene, origin.sensor, mean, origin.band_covariance)
-    if not familiar_only or is_fingerprint_of(origin.trained_on, matched):
+    if not familiar_only or find_own_pixels(origin, matched) is not None:
         return matched
     return screen_scene(matched, origin, classifier.preprocessor)
 
@@ -70,8 +70,8 @@ def refine_tiles(job: Job[SceneClassifier], scene: Scene, tiles: Iterator[Tile])
         scores[tile.rows, tile.cols], valid[tile.rows, tile.cols] = tile.scores, tile.valid
         unload(scores)
     pinned, origin = np.full((rows, cols), -1, np.int32), job.classifier.origin
-    if is_fingerprint_of(origin.trained_on, scene):
-        down, across, classes = origin.training_pixels.T
+    if (own := find_own_pixels(origin, scene)) is not None:
+        down, across, classes = own.T
         pinned[down, across] = classes
     else:
         notice("This is not the cube that was trained on, so the refiner pins no labels.")

@@ -1,6 +1,7 @@
 """Finding a saved run's own data again, or other data for its model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
 
-from capsule_zoo._base.errors import InputError, notice
+from capsule_zoo._base.errors import InputError, notice, without_notices
+from capsule_zoo._base.files import list_paths, user_path
 from capsule_zoo.evaluation.metrics import Score
 from capsule_zoo.images import ImageData
 from capsule_zoo.registry.config import merge, same_source
@@ -17,7 +19,9 @@ from capsule_zoo.registry.options import settings_from
 from capsule_zoo.runs.classifier import Classifier
 from capsule_zoo.runs.request import sections_from_flags
 from capsule_zoo.scenes.scene import Scene
-from capsule_zoo.sources.fingerprints import is_fingerprint_of
+from capsule_zoo.scenes.transfer.resampling import MixedCube
+from capsule_zoo.scenes.transfer.training_scene import TrainingScene
+from capsule_zoo.sources.fingerprints import cube_fingerprint, is_fingerprint_of
 from capsule_zoo.sources.opening import DataSettings, Source
 
 Flags = Mapping[str, Any]
@@ -27,26 +31,75 @@ Flags = Mapping[str, Any]
 _MIXED_UP = 0.5
 
 
-def reopen_data(classifier: Classifier, flags: Flags, **how: Any) -> Scene | ImageData:
-    """Open the data that ``flags`` name, or else the run's own, which must be unchanged.
-
-    ``how`` holds the arguments of ``Source.open``.
-    """
+def find_source(classifier: Classifier, flags: Flags) -> Source:
+    """Return what ``flags`` name, or else the run's data. Its own is read as it was in training."""
     own, asked = classifier.config.get("data", {}), sections_from_flags(flags, reading_only=True)
     named = asked.get("data", {}).get("source")
     if named is None and not own:
         raise InputError("This model was built but not trained, so it has no data. Pass --data.")
+    if named is not None and isinstance(own.get("source"), list):
+        own = _narrow(own, settings_from(DataSettings, "data", asked["data"]))
+        named = asked["data"]["source"] = own["source"] if own else named
     is_own = named is None or (own and same_source(named, own["source"]))
     data = merge({"data": own}, asked)["data"] if is_own else asked["data"]
     settings = settings_from(DataSettings, "data", data)
+    with _advising_if(named is None):
+        return Source.resolve(settings, classifier.config.get("dataset", {}) if is_own else {})
+
+
+def _narrow(own: Mapping[str, Any], asked: DataSettings) -> dict[str, Any]:
+    """Return a run's section for just the scenes that are asked for; nothing if one is not its."""
+    with without_notices():
+        named = list_paths(asked.expanded().source)
+    places = {user_path(scene).resolve(): index for index, scene in enumerate(own["source"])}
+    indices = [places.get(user_path(scene).resolve(), -1) for scene in named]
+    lists = {key: own[key] for key in ("source", "labels") if isinstance(own[key], list)}
+    chosen = {key: [paths[index] for index in indices] for key, paths in lists.items()}
+    return {} if -1 in indices else {**own, **chosen}
+
+
+@contextmanager
+def _advising_if(is_own: bool) -> Iterator[None]:
     try:
-        source = Source.resolve(settings, classifier.config.get("dataset", {}) if is_own else {})
-        found = source.open(**how)
+        yield
     except InputError as error:
-        if named is not None:
+        if not is_own:
             raise
         raise InputError(f"{error} If the run's data has moved, pass it to --data.") from error
-    if named is None and not is_fingerprint_of(classifier.origin.trained_on, found):
+
+
+def find_own_scene(origin: TrainingScene, scene: Scene) -> int | None:
+    """Return which of a run's scenes this is, if any. One of several may have been converted."""
+    if not origin.scenes:
+        return 0 if is_fingerprint_of(origin.trained_on, scene) else None
+    while isinstance(scene.cube, MixedCube):
+        scene = scene.cube.scene
+    cubes = {each["trained_on"]: index for index, each in enumerate(origin.scenes)}
+    return cubes.get(cube_fingerprint(scene))
+
+
+def find_own_pixels(origin: TrainingScene, scene: Scene) -> NDArray[np.int64] | None:
+    """Return the ``training_pixels`` of this very cube; None if it was not trained on."""
+    index = find_own_scene(origin, scene)
+    pixels = None if index is None else origin.list_parts()[index].training_pixels
+    return pixels if pixels is not None and len(pixels) else None
+
+
+def reopen_data(classifier: Classifier, flags: Flags, **how: Any) -> Scene | ImageData:
+    """Open the data that ``flags`` name, or else the run's own, which must be unchanged.
+
+    ``how`` holds the arguments of ``Source.open``. Of several own scenes, the most tested opens.
+    """
+    source, is_own = find_source(classifier, flags), flags.get("data") is None
+    trained_on = classifier.origin.trained_on
+    if is_own and source.is_several and isinstance(classifier.origin, TrainingScene):
+        pairs = zip(source.list_scenes().values(), classifier.origin.scenes, strict=True)
+        settings, record = max(pairs, key=lambda pair: (pair[1]["test"], pair[1]["pixels"]))
+        notice(f"Of the run's scenes, {record['name']} is used; --data names another.")
+        source, trained_on = Source(settings), record["trained_on"]
+    with _advising_if(is_own):
+        found = source.open(**how)
+    if is_own and not is_fingerprint_of(trained_on, found):
         raise InputError(
             f"{found.source}: is not the data that this run was trained on; it has changed since. "
             "Pass it to --data to use it anyway."

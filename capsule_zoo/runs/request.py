@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from capsule_zoo._base.errors import InputError, choices, notice
+from capsule_zoo._base.files import list_paths
 from capsule_zoo.images.opening import choose_image_size
 from capsule_zoo.kernels import require_backend
 from capsule_zoo.models.assembly import Blueprint
@@ -62,9 +63,9 @@ class RunRequest:
         if sections.get("data", {}).get("source") is None:
             data = replace(data, source=_choose_default_data(sections))
         source = Source.resolve(data, sections.get("dataset", {}))
-        if source.dataset is None and "image_size" not in sections.get("data", {}):
-            size = choose_image_size(str(data.source), sections)
-            source = Source(replace(data, image_size=size))
+        if not (source.dataset or source.is_several or "image_size" in sections.get("data", {})):
+            size = choose_image_size(str(source.settings.source), sections)
+            source = Source(replace(source.settings, image_size=size))
         refiner = resolve("refiner", sections["refiner"]) if "refiner" in sections else None
         return cls(sections, source, train, refiner)
 
@@ -117,7 +118,7 @@ def list_data_files(data: Mapping[str, Any]) -> list[str]:
     """Return what a config's ``data`` section names: the cube, the labels and any masks."""
     masks = str(data.get("split")).partition(":")[2]
     names = (data.get("source"), data.get("labels"), data.get("legend"), masks, *masks.split(","))
-    return [str(name).strip() for name in names if name]
+    return [name.strip() for each in names for name in list_paths(each) if name]
 
 
 def _require_known(names: Collection[str], allowed: Collection[str]) -> None:
@@ -139,6 +140,8 @@ def command_words(sections: Sections) -> list[str]:
             text = os.fspath(value) if is_text else json.dumps(value, default=str)
             if key not in _FLAG_OF:
                 assignments += ["--set", f"{key}={text}"]
+            elif isinstance(value, list | tuple):
+                flags += [word for path in value for word in (_FLAG_OF[key], str(path))]
             elif value is not None:
                 flags += [_FLAG_OF[key], text]
     return flags + assignments

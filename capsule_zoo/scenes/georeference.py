@@ -1,5 +1,7 @@
 """Coordinate systems, and going between map coordinates and pixels."""
 
+import itertools
+import math
 import re
 from contextlib import suppress
 from typing import Any
@@ -102,6 +104,39 @@ def reproject(points: Points, source: Any, target: Any) -> Points:
         return np.column_stack(warp.transform(source, target, *points.T))
     except CPLE_BaseError:
         return np.full_like(points, np.inf)
+
+
+def may_overlap(first: Scene, second: Scene) -> bool:
+    """Say whether both are on a map, with outlines that are not plainly apart."""
+    if not (first.crs and first.transform and second.crs and second.transform):
+        return False
+    lattice = np.mgrid[0:1:9j, 0:1:9j].reshape(2, -1).T * first.shape[1::-1]
+    pixels = to_pixels(apply_transform(first.transform, lattice), first.crs, second, first.source)
+    return bool(
+        (pixels.max(axis=0) > -1).all()
+        and (pixels.min(axis=0) < np.add(second.shape[1::-1], 1)).all()
+    )
+
+
+def find_shared_ground(pixels: NDArray[Any], grid: Scene, other: Scene) -> NDArray[np.bool_]:
+    """Mark the pixels of ``other`` that share ground with a grid's (n, 2) rows and columns."""
+
+    def project(places: Points) -> Points:
+        ground = apply_transform(grid.transform or (), places[:, ::-1])
+        return to_pixels(ground, grid.crs, other, grid.source)[:, ::-1]
+
+    marked, centres = np.zeros(other.shape[:2], bool), project(pixels + 0.5)
+    sides = project(pixels[0] + 0.5 + np.eye(2)) - centres[0]
+    reach = np.abs(sides).sum()
+    if not np.isfinite(reach):
+        return marked
+    centres = centres[((centres > -reach) & (centres < np.add(marked.shape, reach))).all(axis=1)]
+    # Each pixel is probed more finely than the other grid, but not on its very edges.
+    steps = np.linspace(-0.49, 0.49, 2 * math.ceil(np.abs(sides).max()) + 1)
+    for offset in itertools.product(steps, steps):
+        met = np.floor(centres + offset @ sides).astype(np.intp)
+        marked[tuple(met[((met >= 0) & (met < marked.shape)).all(axis=1)].T)] = True
+    return marked
 
 
 def could_be_degrees(points: Points) -> bool:

@@ -8,14 +8,16 @@ from typing import Any
 
 from capsule_zoo import registry
 from capsule_zoo._base.errors import InputError
-from capsule_zoo._base.files import user_path
+from capsule_zoo._base.files import StrPath, list_paths, name_paths, user_path
 from capsule_zoo.images import ImageData
 from capsule_zoo.images.opening import is_image_source, open_images
 from capsule_zoo.registry.components import Component, resolve
 from capsule_zoo.scenes.io.band_files import is_pattern
 from capsule_zoo.scenes.io.reader import ReadOptions
+from capsule_zoo.scenes.labels.joining import join_labels
 from capsule_zoo.scenes.opening import dataset_name, load_dataset, open_scene
 from capsule_zoo.scenes.scene import Scene
+from capsule_zoo.sources.several import list_labels, list_scenes, name_scenes, pair_labels
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,16 +25,19 @@ class DataSettings(ReadOptions):
     """The ``data`` section of a config: which data, how it is read, and how it is split.
 
     Args:
-        source: A file, a folder, a pattern of band files or a data set's name.
+        labels: A label file in place of the scene's own, or a list: one for each scene, or any
+            number for one scene.
+        source: A file, a folder, a pattern or a data set's name; or a list of scenes.
         directory: Where a named data set's files are, if not in the cache.
         split: How labelled samples are divided into training and test.
         validation: The share of the training side to keep for validation, such as "10%".
-        buffer: The gap in pixels that a ``blocks:`` split leaves; the model's reach by default.
+        buffer: The gap in pixels of ``blocks:`` and ``scenes:``; the model's reach by default.
         legend: A table or QGIS style with the classes' colours, in place of the label file's.
         image_size: The height and width to resize a folder's pictures to; one number for a square.
     """
 
-    source: str | None = None
+    labels: str | tuple[str, ...] | None = None  # type: ignore[assignment]
+    source: str | tuple[str, ...] | None = None
     directory: str | None = None
     split: str | None = None
     validation: str | None = None
@@ -46,6 +51,24 @@ class DataSettings(ReadOptions):
         return ReadOptions(**{f.name: getattr(self, f.name) for f in fields(ReadOptions)})
 
     @property
+    def title(self) -> str:
+        """What messages call the data."""
+        return name_paths(self.source or "")
+
+    def open_scene(self, source: StrPath | Scene, **how: Any) -> Scene:
+        """Open one scene, and join its labels if they are in several files."""
+        files = list_paths(self.labels) if how.get("with_labels", True) else []
+        each = (replace(self.read_options, labels=file) for file in files or (None,))
+        scenes = [open_scene(source, options, data_dir=self.directory, **how) for options in each]
+        return join_labels(files, scenes) if len(files) > 1 else scenes[0]
+
+    def expanded(self) -> "DataSettings":
+        """Return a copy that names each scene and label file; a tuple means several."""
+        scenes = list_scenes(list_paths(self.source), self.cube_key)
+        labels = list_labels(list_paths(self.labels))
+        return replace(self, source=_one_or_all(scenes), labels=_one_or_all(labels))
+
+    @property
     def has_mask(self) -> bool:
         """Whether the split is read from files, which may bring the labels too."""
         return (self.split or "").lower().startswith("mask:")
@@ -57,10 +80,10 @@ class DataSettings(ReadOptions):
             files = split[len("mask:") :]
             names = [files] if Path(files).exists() else files.split(",")
             split = "mask:" + ",".join(str(_absolute(name.strip())) for name in names)
-        source = dataset_name(self.source or "") or _absolute(self.source)
-        labels, directory = _absolute(self.labels), _absolute(self.directory)
-        paths = replace(self, source=source, labels=labels, directory=directory)
-        return replace(paths, split=split, legend=_absolute(self.legend))
+        scenes = [dataset_name(name) or str(_absolute(name)) for name in list_paths(self.source)]
+        labels = [str(_absolute(name)) for name in list_paths(self.labels)]
+        paths = replace(self, source=_one_or_all(scenes), labels=_one_or_all(labels), split=split)
+        return replace(paths, directory=_absolute(self.directory), legend=_absolute(self.legend))
 
 
 @dataclass(frozen=True)
@@ -73,14 +96,17 @@ class Source:
     @classmethod
     def resolve(cls, settings: DataSettings, dataset_section: Mapping[str, Any]) -> "Source":
         """Find out which it is, and refuse the options of the other."""
+        settings = settings.expanded() if settings.source else settings
         source = settings.source
         if not source:
             raise InputError("--data is empty. Give a file, a folder or a data set's name.")
-        name = dataset_name(source)
-        if name is None:
+        name = dataset_name(source) if isinstance(source, str) else None
+        if name is None or not isinstance(source, str):
             if settings.directory or dataset_section:
                 option = "--data-dir" if settings.directory else "dataset.*"
-                raise InputError(f"{source}: is a path, and {option} is for named data sets.")
+                raise InputError(
+                    f"{settings.title}: is a path, and {option} is for named data sets."
+                )
             return cls(settings)
         if "name" not in dataset_section and not settings.directory and is_image_source(source):
             raise InputError(
@@ -92,6 +118,30 @@ class Source:
         dataset = resolve("dataset", {**dataset_section, "name": qualified})
         return cls(replace(settings, source=name), dataset)
 
+    @property
+    def is_several(self) -> bool:
+        """Whether it is several scenes."""
+        return isinstance(self.settings.source, tuple)
+
+    def list_scenes(self) -> dict[str, DataSettings]:
+        """Return the settings of each scene by its name."""
+        settings, scenes = self.settings, list_paths(self.settings.source)
+        labels = (
+            pair_labels(scenes, list_paths(settings.labels))
+            if self.is_several
+            else [settings.labels]
+        )
+        each = zip(name_scenes(scenes), scenes, labels, strict=True)
+        return {name: replace(settings, source=scene, labels=own) for name, scene, own in each}
+
+    def require_one(self) -> None:
+        """Refuse several scenes."""
+        if self.is_several:
+            raise InputError(
+                f"{self.settings.title}: are several scenes, and this works on one at a time. "
+                "Name one with --data."
+            )
+
     def open(
         self,
         *,
@@ -101,6 +151,7 @@ class Source:
         size: tuple[int, int] | None = None,
     ) -> Scene | ImageData:
         """Return the data. ``bands``, ``channels`` and ``size`` are a trained model's."""
+        self.require_one()
         settings, source = self.settings, str(self.settings.source)
         need_labels = with_labels and not settings.has_mask
         path = user_path(source)
@@ -113,15 +164,18 @@ class Source:
         elif self.dataset is not None:
             found = load_dataset(self.dataset, source, settings.directory)
         if not isinstance(found, ImageData):
-            options = settings.read_options
-            return open_scene(
-                found, options, need_labels=need_labels, with_labels=with_labels, bands=bands
+            return settings.open_scene(
+                found, need_labels=need_labels, with_labels=with_labels, bands=bands
             )
         for name in (*(f.name for f in fields(ReadOptions)), "buffer", "legend"):
             if getattr(settings, name) is not None:
                 flag = "--" + name.replace("_", "-")
                 raise InputError(f"{source}: holds images, and {flag} is for scenes. Drop it.")
         return found
+
+
+def _one_or_all(names: list[str]) -> str | tuple[str, ...] | None:
+    return tuple(names) if len(names) > 1 else next(iter(names), None)
 
 
 def _absolute(path: str | None) -> str | None:

@@ -13,7 +13,7 @@ from capsule_zoo.evaluation.estimates import Design, estimate_map
 from capsule_zoo.evaluation.metrics import score
 from capsule_zoo.evaluation.truth import UNFILLED, match_label_map, read_point_classes
 from capsule_zoo.runs.classifier import SceneClassifier
-from capsule_zoo.runs.reopening import Flags, require_same_numbering
+from capsule_zoo.runs.reopening import Flags, find_own_scene, require_same_numbering
 from capsule_zoo.runs.tasks.scenes import SceneTask
 from capsule_zoo.scenes.georeference import apply_transform, to_pixels
 from capsule_zoo.scenes.io.reader import ReadOptions
@@ -80,14 +80,17 @@ def _place_training_pixels(
     classifier: SceneClassifier, flags: Flags, classes: ClassMap
 ) -> NDArray[Any] | None:
     """Return the row and column on the map of each training pixel, if the two can be related."""
-    pixels = classifier.origin.training_pixels[:, :2]
-    sensor, grid = classifier.origin.sensor, classes.grid
-    if flags["data"] is None or SceneTask.reopen(classifier, flags).was_learned_by(classifier):
-        return pixels
-    if not (sensor.crs and sensor.transform and grid.crs and grid.transform):
-        return None
-    ground = apply_transform(tuple(sensor.transform), pixels[:, ::-1] + 0.5)
-    return _round_down(to_pixels(ground, sensor.crs, grid, grid.source))
+    origin, grid, found = classifier.origin, classes.grid, []
+    own = find_own_scene(origin, SceneTask.reopen(classifier, flags).data) if flags["data"] else 0
+    for index, part in enumerate(origin.list_parts()):
+        pixels, sensor = part.training_pixels[:, :2], part.sensor
+        if index == own:
+            found.append(pixels)
+        elif len(pixels) and sensor.crs and sensor.transform and grid.crs and grid.transform:
+            ground = apply_transform(tuple(sensor.transform), pixels[:, ::-1] + 0.5)
+            pixels = _round_down(to_pixels(ground, sensor.crs, grid, grid.source))
+            found.append(pixels[((pixels >= 0) & (pixels < grid.shape[:2])).all(axis=1)])
+    return np.concatenate(found) if found else None
 
 
 def _has_bare_ids(points: PointFile, names: dict[int, str]) -> bool:

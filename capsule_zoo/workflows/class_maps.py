@@ -6,12 +6,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from capsule_zoo._base.errors import InputError
+from capsule_zoo._base.errors import InputError, without_notices
 from capsule_zoo._base.files import Output, StrPath, user_path
 from capsule_zoo._base.progress import Progress
 from capsule_zoo.evaluation.class_map import ClassMap, open_class_map
 from capsule_zoo.runs.classifier import SceneClassifier
 from capsule_zoo.runs.folder import is_model_file
+from capsule_zoo.runs.reopening import find_source
 from capsule_zoo.runs.saved import load
 from capsule_zoo.workflows.predict import predict
 
@@ -45,8 +46,10 @@ def open_map(
         yield open_class_map(user_path(run), nodata)
         return
     refuse_nodata(run, nodata)
-    if not isinstance(load(run), SceneClassifier):
+    if not isinstance(classifier := load(run), SceneClassifier):
         raise InputError(f"{run}: classifies images, so it has no map. Pass a run on a scene.")
+    with without_notices():
+        find_source(classifier, {"data": mapping.get("data")}).require_one()
     with TemporaryDirectory() as folder:
         path = Path(folder, "map.h5")
         predict(run, out=path, progress=progress, **mapping)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from capsule_zoo._base.errors import InputError, each_notice_once
-from capsule_zoo._base.files import StrPath, claim_outputs, user_path
+from capsule_zoo._base.files import StrPath, StrPaths, claim_outputs, list_paths, user_path
 from capsule_zoo._base.progress import Progress, silent
 from capsule_zoo.evaluation.designs import choose_design
 from capsule_zoo.evaluation.truth import find_truth_column
@@ -13,9 +13,10 @@ from capsule_zoo.reports.accuracy import list_report_outputs, write_accuracy_rep
 from capsule_zoo.runs.classifier import Job, SceneClassifier
 from capsule_zoo.runs.reopening import Flags
 from capsule_zoo.runs.saved import load
-from capsule_zoo.runs.tasks import find_task_class
+from capsule_zoo.runs.tasks import reopen_for_test
 from capsule_zoo.scenes.io.reader import ReadOptions
 from capsule_zoo.scenes.labels.points import open_points
+from capsule_zoo.sources.several import list_labels
 from capsule_zoo.training.world import World, choose_device
 from capsule_zoo.workflows.assess import count_agreement, estimate_from_sample
 from capsule_zoo.workflows.class_maps import is_map, open_map, refuse_nodata
@@ -26,7 +27,7 @@ _READING_LABELS = ("labels", "labels_key", "index_base", "labels_crs")
 @full_float32()
 def evaluate(
     run: StrPath,
-    data: StrPath | None = None,
+    data: StrPaths | None = None,
     *,
     design: str | None = None,
     report: StrPath | None = None,
@@ -58,7 +59,10 @@ def evaluate(
     """
     page = None if report is None else user_path(report)
     options = ReadOptions(**{name: flags.get(name) for name in _READING_LABELS})
-    labels = user_path(options.labels) if options.labels else None
+    files = list_labels(list_paths(flags.get("labels")))
+    if len(files) > 1 and (design or is_map(run)):
+        raise InputError("--labels: a map or a sample is judged by one file. Pass just that.")
+    labels = user_path(files[0]) if len(files) == 1 else None
     cube = {"data": data} | {name: flags[name] for name in flags if name not in _READING_LABELS}
     mapping = cube | {"refiner": refiner, "allow_unfamiliar": allow_unfamiliar}
     mapping |= {"device": device, "backend": backend}
@@ -95,7 +99,7 @@ def evaluate(
 
 def _test_run(run: StrPath, job: Job[Any], flags: Flags) -> dict[str, Any]:
     """Score the labelled samples that the run never learned from."""
-    task = find_task_class(job.classifier).reopen_for_test(run, job, flags)
+    task = reopen_for_test(run, job, flags)
     findings = task.score(job)
     if findings.metrics["test"] is None:
         raise InputError(

@@ -3,20 +3,24 @@
 from functools import partial
 from typing import Any
 
-from capsule_zoo._base.files import StrPath, claim_outputs, user_path
+from capsule_zoo._base.errors import without_notices
+from capsule_zoo._base.files import StrPath, StrPaths, claim_outputs, list_paths, user_path
 from capsule_zoo._base.progress import Progress, silent
 from capsule_zoo.registry.components import Spec, resolve
-from capsule_zoo.runs.classifier import Job
+from capsule_zoo.runs.classifier import Classifier, Job, SceneClassifier
+from capsule_zoo.runs.reopening import Flags, find_source
 from capsule_zoo.runs.request import list_data_files
 from capsule_zoo.runs.saved import load
 from capsule_zoo.runs.tasks import find_task_class
 from capsule_zoo.scenes.labels.finding import find_siblings
+from capsule_zoo.sources.several import name_scenes
 from capsule_zoo.training.launch import is_main_process, join_processes, require_shareable
+from capsule_zoo.workflows.predict_several import NAME, predict_each
 
 
 def predict(
     run: StrPath,
-    data: StrPath | None = None,
+    data: StrPaths | None = None,
     *,
     out: StrPath,
     confidence: StrPath | None = None,
@@ -35,8 +39,9 @@ def predict(
 
     Args:
         run: A run folder or its ``model.safetensors``.
-        data: A scene or images; the run's own by default.
-        out: A map (.npy, .h5, .png, .tif or .hdr), or a .csv for images.
+        data: A scene, several, or images; the run's own by default.
+        out: A map (.npy, .h5, .png, .tif or .hdr), or a .csv for images. For several scenes, a
+            folder, or a name in which ``{name}`` stands for each one's; the result has ``maps``.
         confidence: A file for every class's score at every pixel.
         legend: A table or QGIS style with the classes' colours, in place of the run's.
         refiner: Refine the map. Without one it is the network's own.
@@ -53,13 +58,24 @@ def predict(
     if (devices or 1) > 1:
         require_shareable(classifier.config)
     out, scores = user_path(out), None if confidence is None else user_path(confidence)
-    task_class = find_task_class(classifier)
-    outputs = task_class.list_outputs(out, scores) if devices == 1 or is_main_process() else []
-    names = [*list_data_files(classifier.config.get("data", {})), data or ""]
+    scenes = _list_several(classifier, {"data": data, **flags}, NAME in str(out))
+    names = [
+        *list_data_files(classifier.config.get("data", {})),
+        *list_paths(data),
+        *scenes.values(),
+    ]
     inputs = [path for path in map(user_path, names) if path.is_file()]
     inputs += [labels for path in inputs for labels in find_siblings(path)]
-    share = partial(predict, run, data, out=out, device=device, backend=backend, **flags)
-    share = partial(share, patchwise=patchwise, allow_unfamiliar=allow_unfamiliar)
+    again = partial(predict, run, device=device, backend=backend, **flags)
+    again = partial(again, patchwise=patchwise, allow_unfamiliar=allow_unfamiliar)
+    if scenes:
+        again = partial(
+            again, legend=legend, refiner=refiner, force=force, devices=devices, progress=progress
+        )
+        files = {"out": out, "confidence": scores}
+        return predict_each(again, scenes, files, force=force, inputs=inputs)
+    task_class, share = find_task_class(classifier), partial(again, data, out=out)
+    outputs = task_class.list_outputs(out, scores) if devices == 1 or is_main_process() else []
     with (
         claim_outputs(outputs, force=force, inputs=inputs) as claim,
         join_processes(device, devices, share) as world,
@@ -69,3 +85,13 @@ def predict(
         classifier.to(world.device)
         job = Job(classifier, world, progress, chosen, allow_unfamiliar, patchwise=patchwise)
         return {"out": str(out), **task.predict(job, out, scores, claim)}
+
+
+def _list_several(classifier: Classifier, flags: Flags, even_one: bool) -> dict[str, str]:
+    """Return the scenes to map by their names; none if there is only one, or images."""
+    if not isinstance(classifier, SceneClassifier):
+        return {}
+    with without_notices():
+        source = find_source(classifier, flags)
+    scenes = list_paths(source.settings.source) if source.is_several or even_one else []
+    return dict(zip(name_scenes(scenes), scenes, strict=True)) if scenes else {}

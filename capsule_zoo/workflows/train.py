@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from capsule_zoo._base.errors import InputError, RunError, notice
-from capsule_zoo._base.files import StrPath, require_writable, user_path
+from capsule_zoo._base.files import StrPath, StrPaths, require_writable, user_path
 from capsule_zoo._base.progress import Progress, silent
 from capsule_zoo.registry.components import Spec, resolve
 from capsule_zoo.registry.config import COMPONENT_SECTIONS, Sections, config_document, merge
@@ -75,7 +75,7 @@ def _carry_out(
 
 
 def train(
-    data: StrPath | None = None,
+    data: StrPaths | None = None,
     *,
     model: Spec | StrPath | None = None,
     frontend: Spec | None = None,
@@ -96,7 +96,7 @@ def train(
     """Train, test and write a run folder, as ``capsule-zoo train`` does.
 
     Args:
-        data: A file, a folder or a data set's name.
+        data: A file, a folder, a pattern or a data set's name; or a list of scenes.
         model: Like the other components: a name, a mapping with ``name`` and options, or a class.
             A model may also be a YAML file.
         options: What ``--set`` gives, such as ``{"routing.iterations": 5}``.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from capsule_zoo._base.errors import InputError, RunError, notice
-from capsule_zoo._base.files import write_json
+from capsule_zoo._base.files import name_paths, write_json
 from capsule_zoo._base.yamlfiles import write_yaml
 from capsule_zoo.reports.pages.run import write_run_report
 from capsule_zoo.runs import folder as files
@@ -98,7 +98,7 @@ def summarise_run(
     metrics = {
         "format_version": config["format_version"],
         "model": config["model"]["name"],
-        "data": config["data"]["source"],
+        "data": name_paths(config["data"]["source"]),
         "split": config["data"]["split"],
         "seed": settings.seed,
         **findings.metrics,

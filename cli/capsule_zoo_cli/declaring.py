@@ -10,12 +10,16 @@ from typer.core import TyperCommand
 from typer.models import CommandInfo
 
 from capsule_zoo._base.errors import InputError, RunError, logger
+from capsule_zoo._base.files import list_paths
 from capsule_zoo.registry.config import parse_assignments
 from capsule_zoo.training.interrupts import stop_on_termination
 from capsule_zoo_cli.console import tell, wants_json
 
 Parameter = inspect.Parameter
 Command = Callable[..., None]
+
+# These options take one file or several, and reach a command as a list only if there are several.
+_FILES = ("data", "labels")
 
 
 def option(
@@ -72,15 +76,29 @@ class _Strict(TyperCommand):
     """Refuses an option that is empty or given twice, which would be ignored in silence."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        args = self._repeat_flags(args)
         values, _, order = self.make_parser(ctx).parse_args(list(args))
         given: list[Any] = [] if ctx.resilient_parsing else order
         for each in given:
             is_repeatable = each.multiple or getattr(each, "is_flag", False)
-            if values.get(each.name) == "" or (given.count(each) > 1 and not is_repeatable):
-                fault = "is empty" if values[each.name] == "" else "is given twice"
+            is_empty = "" in list_paths(values.get(each.name))
+            if is_empty or (given.count(each) > 1 and not is_repeatable):
+                fault = "is empty" if is_empty else "is given twice"
                 tell(f"Error: {each.opts[0]} takes one value, and {fault}.", style="red")
                 raise typer.Exit(2)
         return super().parse_args(ctx, args)
+
+    def _repeat_flags(self, args: list[str]) -> list[str]:
+        """Read ``--data a b``, as a shell makes of a pattern, unless b may be the run."""
+        has_argument = any(each.param_type_name == "argument" for each in self.params)
+        if not args or (has_argument and args[0].startswith("-")):
+            return args
+        flags = [each.opts[0] for each in self.params if each.name in _FILES and each.multiple]
+        words = args[:2]
+        for word in args[2:]:
+            is_further = words[-2] in flags and not word.startswith("-")
+            words += [words[-2], word] if is_further else [word]
+        return words
 
 
 class _NoticeHandler(logging.Handler):
@@ -90,6 +108,9 @@ class _NoticeHandler(logging.Handler):
 
 def _run(command: Command, arguments: dict[str, Any]) -> None:
     handler, earlier = _NoticeHandler(), wants_json.set(arguments.pop("json", False))
+    for name in _FILES:
+        if len(arguments.get(name, ())) == 1:
+            arguments[name] = arguments[name][0]
     logger.addHandler(handler)
     try:
         with stop_on_termination():

@@ -23,16 +23,21 @@ LEGEND = option("--legend", "FILE", "The classes' colours: a table, a .clr file 
 
 DATA, DATA_DIR, *SPLITTING = in_panel(
     "Data and split",
-    option("--data", "PATH", "A file, folder or data set's name."),
+    option(
+        "--data",
+        "PATH",
+        "A file, folder, pattern or data set's name; or several scenes.",
+        list[str],
+    ),
     option("--data-dir", "DIR", "Where a named data set's files are or will go.", Path),
     option(
         "--split",
         "SPLIT",
-        "`random:10%` (the default), `per-class:N`, `blocks:50%`, `fields:50%`, `all` or "
-        "`mask:FILE`.",
+        "`random:10%` (the default), `per-class:N`, `blocks:50%`, `fields:50%`, `all`, "
+        "`mask:FILE`, `scenes:70%` or `scenes:test=NAME,NAME`.",
     ),
     option("--validation", "P%", "Keep this share of the training side to pick an epoch."),
-    option("--buffer", "PIXELS", "The gap that a blocks split leaves.", int),
+    option("--buffer", "PIXELS", "The gap that a blocks or scenes split leaves.", int),
     switch("--inductive", "Fit preprocessing on training pixels alone."),
 )
 READING_CUBE = in_panel(
@@ -41,9 +46,11 @@ READING_CUBE = in_panel(
     option("--axes", "ORDER", "The cube's axes in the file, such as bands,rows,cols."),
     option("--drop-bands", "LIST", "Bands to leave out, from 1 or in nm: 1-4,103,1340-1445nm."),
 )
-READING_LABELS = in_panel(
+_LABELS = "A label map, table of points or polygons; replaces the scene's."
+ONE_LABEL_FILE, LABELS, *READING_LABELS = in_panel(
     "Reading a scene",
-    option("--labels", "FILE", "A label map, table of points or polygons; replaces the scene's."),
+    option("--labels", "FILE", _LABELS),
+    option("--labels", "FILE", f"{_LABELS} Or several, such as one for each scene.", list[str]),
     option("--labels-key", "NAME", "The variable, column or property that holds the classes."),
     option("--index-base", "0|1", "What a label table calls the first row and column.", int),
     option("--labels-crs", "CRS", "The labels' coordinate system, such as EPSG:4326, or 'scene'."),

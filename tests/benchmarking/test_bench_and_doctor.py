@@ -109,7 +109,12 @@ def test_a_plugin_that_cannot_load_stops_no_other(bench, untimed, monkeypatch, c
 
 @pytest.mark.parametrize(
     ("suite", "case"),
-    [("layer", "12x4:3x5"), ("routing", "EM"), ("model", "hybrid-capsnet"), ("convolution", "first")],
+    [
+        ("layer", "12x4:3x5"),
+        ("routing", "EM"),
+        ("model", "hybrid-capsnet"),
+        ("convolution", "first"),
+    ],
 )
 def test_the_compiled_baseline(bench, untimed, monkeypatch, suite, case):
     modes = set()

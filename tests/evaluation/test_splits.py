@@ -182,7 +182,7 @@ def test_per_class_halves_a_class_that_is_too_small(caplog):
         ("random:10%", [[0, 0]], {}, "no pixel is labelled"),
         ("random:10%", [[1, 1, 2, 2]], {"validation": "50%"}, "nothing can be set aside"),
         ("random:10%", [[1, 1, 2, 2]], {"validation": "0.1"}, "give a percentage"),
-        ("random:10%", [[1, 1, 2, 2]], {"buffer": 3}, "blocks alone"),
+        ("random:10%", [[1, 1, 2, 2]], {"buffer": 3}, "blocks and scenes alone"),
         ("blocks:50%", [[1, 1, 2, 2]], {"buffer": -1}, "0 or more"),
     ],
 )

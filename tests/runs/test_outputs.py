@@ -248,8 +248,8 @@ def test_a_format_1_run_is_known_as_ours(name):
 @pytest.mark.parametrize(
     "words",
     [
-        "train --data a.tif --data b.tif",
-        "train --labels=a --labels b",
+        "train --split all --split random:5%",
+        "inspect x --labels=a --labels b",
         "predict run --out a.npy --out b.npy",
         "train --set train.batch_size=4 --set Train.batch-size=8",
         "compare --seeds 1 --seeds 2",

@@ -1,6 +1,7 @@
 """A scene's maps and class spectra, at a size that a page can carry."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -30,8 +31,13 @@ def lay_out_scene(
     predicted: NDArray[Any],
     confidence: NDArray[Any],
     refined: NDArray[Any] | None,
+    overview: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Return what the page shows of a scene. The cube is read once, a strip at a time."""
+    """Return what the page shows of a scene. The cube is read once, a strip at a time.
+
+    For several scenes, ``overview`` has all their small ``maps``, the name of the one that is
+    ``shown``, and the ``training`` pixels of each class.
+    """
     from matplotlib import colormaps
 
     labels, axis = np.asarray(scene.labels), BandAxis(scene)
@@ -67,7 +73,13 @@ def lay_out_scene(
     lines = [
         Line(names[key], axis.x, axis.spectrum(mean), css[key]) for key, mean in spectra.items()
     ]
+    training = dict(zip(*np.unique(labels[split.train], return_counts=True), strict=True))
+    overview = overview or {"shown": None, "maps": {}, "training": training}
     return {
+        "shown": overview["shown"],
+        "scenes": {
+            name: inline_picture(paint(ids, colours)) for name, ids in overview["maps"].items()
+        },
         "shape": scene.shape,
         "step": step,
         "pictures": pictures,
@@ -75,7 +87,7 @@ def lay_out_scene(
         "ramp": ",".join(map(hex_colour, ramp(np.linspace(0, 1, 9), bytes=True))),
         "names": names,
         "colours": css,
-        "training": dict(zip(*np.unique(labels[split.train], return_counts=True), strict=True)),
+        "training": overview["training"],
         "spectra": line_chart(lines),
         "spectra_label": axis.label,
         "spectra_per_class": SPECTRA_PER_CLASS,

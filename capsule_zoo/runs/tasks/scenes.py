@@ -23,6 +23,8 @@ from capsule_zoo.runs.folder import LABELS, MAP, SPLIT
 from capsule_zoo.runs.mapping import as_trained, map_scene, network_tiles, refine_tiles
 from capsule_zoo.runs.reopening import (
     Flags,
+    find_own_pixels,
+    find_own_scene,
     match_class_ids,
     read_array,
     reopen_data,
@@ -39,7 +41,7 @@ from capsule_zoo.scenes.georeference import pixel_area
 from capsule_zoo.scenes.io.reader import ReadOptions
 from capsule_zoo.scenes.labels.legend import read_legend
 from capsule_zoo.scenes.scene import Scene
-from capsule_zoo.scenes.splits.masks import Split, read_masks, save_split
+from capsule_zoo.scenes.splits.masks import SIDES, Split, read_masks, save_split
 from capsule_zoo.scenes.splits.split import make_split
 from capsule_zoo.scenes.splits.stratified import Mask
 from capsule_zoo.scenes.transfer.recognition import find_training_pixels, sign_pixels
@@ -102,7 +104,8 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
                 f"{self.data.source}: the training pixels hold {len(task.class_ids)} class, and a "
                 "classifier needs two. Label some pixels of another, such as the background."
             )
-        return task._adopt_legend(request.source.settings.legend)
+        legend = request.source.settings.legend
+        return task._adopt_legend(legend) if legend else task
 
     def choose_recipe(self, request: RunRequest, blueprint: Blueprint) -> SceneRecipe:
         model = blueprint.model.cls
@@ -131,33 +134,42 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
     def build_classifier(
         self, preprocessor: Preprocessor, blueprint: Blueprint, config: dict[str, Any]
     ) -> SceneClassifier:
+        scene, window, ids = self.data, preprocessor.settings.window, self.class_ids
+        network = blueprint.build((preprocessor.features, window, window), len(ids), training=True)
+        origin = self.describe_origin(preprocessor, config["train"]["seed"])
+        origin.ids_from_names = scene.ids_from_names
+        origin.colours = [[key, *colour] for key, colour in scene.class_colours.items()]
+        return SceneClassifier(preprocessor, network, ids, scene.class_names, config, origin)
+
+    def describe_origin(self, preprocessor: Preprocessor, seed: int) -> TrainingScene:
+        """Return what the model is to remember of the cube and its training pixels."""
         scene, train, pixels = self.data, self.split.train, self._list_known_pixels()
-        settings, seed, ids = preprocessor.settings, config["train"]["seed"], self.class_ids
-        shape = (preprocessor.features, settings.window, settings.window)
-        network = blueprint.build(shape, len(ids), training=True)
-        origin = TrainingScene(
+        return TrainingScene(
             sensor=Sensor.from_scene(scene),
             trained_on=self._cube_fingerprint,
             training_pixels=pixels,
-            band_covariance=measure_covariance(scene, train, settings.inductive, seed),
+            band_covariance=measure_covariance(scene, train, preprocessor.settings.inductive, seed),
             landmarks=choose_landmarks(scene, train),
             signatures=sign_pixels(scene, preprocessor.used.numpy(), pixels),
-            ids_from_names=scene.ids_from_names,
-            colours=[[key, *colour] for key, colour in scene.class_colours.items()],
         )
-        return SceneClassifier(preprocessor, network, ids, scene.class_names, config, origin)
+
+    def cut_patches(
+        self, classifier: SceneClassifier, recipe: SceneRecipe, side: Mask, is_taught: bool
+    ) -> ScenePatches:
+        """Cut one side's patches, and if ``is_taught`` those of unlabelled pixels too."""
+        unlabelled = choose_unlabelled(self.data, side, recipe.train.seed) if is_taught else None
+        scene = replace(self.data, labels=np.where(side, self.labels, 0))  # Hide all other labels.
+        return ScenePatches(
+            scene, classifier.preprocessor, side, classifier.class_ids, recipe.augment, unlabelled
+        )
 
     def cut_samples(self, job: Job[SceneClassifier], recipe: SceneRecipe, side: Mask) -> Samples:
         classifier, seed = job.classifier, recipe.train.seed
-        is_taught = recipe.augment.unlabelled and not recipe.preprocess.inductive
-        unlabelled = np.zeros_like(side)
-        if is_taught and side is self.split.train:
-            unlabelled = choose_unlabelled(self.data, side, seed)
-        scene = replace(self.data, labels=np.where(side, self.labels, 0))  # Hide all other labels.
-        patches = ScenePatches(
-            scene, classifier.preprocessor, side, classifier.class_ids, recipe.augment, unlabelled
+        has_teacher = bool(recipe.augment.unlabelled) and not recipe.preprocess.inductive
+        patches = self.cut_patches(
+            classifier, recipe, side, has_teacher and side is self.split.train
         )
-        if unlabelled.any():
+        if len(patches.places) > len(patches):
             lesson = teach_patches(patches, classifier.preprocessor, seed)
             classifier.config["chosen"] = asdict(lesson)
             notice(lesson.describe())
@@ -223,25 +235,35 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
 
     @classmethod
     def reopen_for_test(cls, run: StrPath, job: Job[SceneClassifier], flags: Flags) -> Self:
-        classifier, origin = job.classifier, job.classifier.origin
+        classifier = job.classifier
         task = cls.reopen(classifier, flags)
         is_own = task.was_learned_by(classifier)
         if is_own and flags.get("labels") is None and flags.get("labels_key") is None:
             task = task.restore_split(run, classifier)
             if flags.get("data") is None or not task._is_relabelled(classifier, flags):
                 return replace(task, data=as_trained(classifier, task.data), asked=task.split.test)
-        scene = cls.reopen(classifier, flags, with_labels=True).data
+        return cls.reopen(classifier, flags, with_labels=True).leave_out_training(run, job)
+
+    def leave_out_training(self, run: StrPath, job: Job[SceneClassifier]) -> Self:
+        """Make all labelled pixels that the run never trained on the test side."""
+        cls, scene, classifier, origin = (
+            type(self),
+            self.data,
+            job.classifier,
+            job.classifier.origin,
+        )
+        own_pixels = find_own_pixels(origin, scene)
         may_be_misnumbered = origin.ids_from_names and not scene.class_names
         scene = match_class_ids(scene, classifier)
         scene = as_trained(classifier, scene, familiar_only=not job.allow_unfamiliar)
         labels = np.array(scene.labels, np.int64)
         labelled, train = labels > 0, np.zeros(labels.shape, bool)
         test = labelled.copy()
-        if is_own:
-            rows, cols, classes = origin.training_pixels.T
+        if own_pixels is not None:
+            rows, cols, classes = own_pixels.T
             train[rows, cols], test[rows, cols] = True, False
             labels[rows, cols] = np.array(classifier.class_ids)[classes]
-        elif not job.assume_unseen:
+        if (own_pixels is None or origin.scenes) and not job.assume_unseen:
             used = classifier.used_bands
             if not len(origin.signatures):
                 own = cls.reopen_to_sign(run, classifier).data
@@ -253,8 +275,13 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
         split = Split(train, np.zeros_like(train), test)
         return cls(replace(scene, labels=labels), labelled, may_be_misnumbered, split=split)
 
+    def was_learned_by(self, classifier: SceneClassifier) -> bool:
+        return find_own_scene(classifier.origin, self.data) is not None
+
     def restore_split(self, run: StrPath, classifier: SceneClassifier) -> Self:
         folder, config = model_file(run).parent, classifier.config
+        if classifier.origin.scenes:
+            return self._restore_part(folder, classifier)
         if (folder / SPLIT).is_file() and (folder / LABELS).is_file():
             scene = replace(self.data, labels=read_array(folder / LABELS, "labels"))
             split, _ = read_masks(str(folder / SPLIT), scene, ReadOptions())
@@ -338,11 +365,23 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
         )
         return replace(self, data=scene, split=split, split_name=name)
 
-    def _adopt_legend(self, legend: str | None) -> Self:
-        if legend is None:
-            return self
+    def _restore_part(self, folder: Path, classifier: SceneClassifier) -> Self:
+        if not (folder / SPLIT).is_file():
+            raise InputError(
+                f"{folder}: has no {SPLIT}. Use the whole run folder, or pass --labels."
+            )
+        index = find_own_scene(classifier.origin, self.data)
+        labels = read_array(folder / LABELS, f"labels-{index}")
+        split = Split(*(read_array(folder / SPLIT, f"{side}-{index}") for side in SIDES))
+        scene = replace(self.data, labels=labels, class_names=classifier.class_names)
+        return replace(self, data=scene, split=split, split_name=classifier.config["data"]["split"])
+
+    def _adopt_legend(self, legend: str) -> Self:
+        return self._colour_classes(legend, set(np.unique(self.labels).tolist()))
+
+    def _colour_classes(self, legend: str, present: set[int]) -> Self:
         scene, path = self.data, user_path(legend)
-        ids = {*np.unique(self.labels).tolist(), *scene.class_names} - {0}
+        ids = {*present, *scene.class_names} - {0}
         names, given = read_legend(
             path, ids, scene.class_names, ids_from_names=scene.ids_from_names
         )

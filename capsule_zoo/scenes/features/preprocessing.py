@@ -147,8 +147,12 @@ class Preprocessor(nn.Module):
 
     def fit(self, scene: Scene, train_mask: NDArray[np.bool_], seed: int = 0) -> "Preprocessor":
         """Fit to a sample of ``scene``. Bad and constant bands, gaps and wild pixels stay out."""
+        sample = spectra.draw_sample(scene, train_mask, self.settings.inductive, seed)
+        return self.fit_sample(scene, sample)
+
+    def fit_sample(self, scene: Scene, sample: spectra.Sample) -> "Preprocessor":
+        """Fit to spectra that have the bands of ``scene``."""
         settings = self.settings
-        sample = spectra.draw_sample(scene, train_mask, settings.inductive, seed)
         used = scene.usable_bands & (sample.spectra != sample.spectra[0]).any(axis=0)
         if not used.any():
             raise InputError(

@@ -1,5 +1,6 @@
 """Sample a scene's spectra and fit a linear reduction to them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +42,22 @@ class Sample:
         """Return the change in per-pixel ``values`` across each pair of neighbours."""
         return np.asarray(values[self.pairs[:, 0]] - values[self.pairs[:, 1]])
 
+    def measure_covariance(self, usable: NDArray[np.bool_]) -> NDArray[np.float32]:
+        """Return the covariance of the spectra, with 0 for the bands that are not ``usable``."""
+        covariance = np.cov(np.where(usable, self.spectra, 0), rowvar=False, bias=True)
+        return np.atleast_2d(covariance).astype(np.float32)
+
+
+def join_samples(samples: Sequence[Sample]) -> Sample:
+    """Return the samples of several scenes as one, in which neighbours share a scene."""
+    starts = np.cumsum([0, *(len(sample.spectra) for sample in samples)])
+    return Sample(
+        np.concatenate([sample.spectra for sample in samples]),
+        np.concatenate([sample.places for sample in samples]),
+        np.concatenate([sample.pairs + starts[k] for k, sample in enumerate(samples)]),
+        samples[0].fences,
+    )
+
 
 def shuffle_blocks(train: NDArray[np.bool_], side: int, rng: np.random.Generator) -> list[Block]:
     """Return a scene's blocks in random order, with training pixels in every other one.
@@ -55,8 +72,10 @@ def shuffle_blocks(train: NDArray[np.bool_], side: int, rng: np.random.Generator
     return [grid[index] for index in np.argsort(turn, kind="stable")]
 
 
-def draw_sample(scene: Scene, train_mask: NDArray[np.bool_], inductive: bool, seed: int) -> Sample:
-    """Read random blocks until there are ``SAMPLE_PIXELS`` spectra, or the scene is used up.
+def draw_sample(
+    scene: Scene, train_mask: NDArray[np.bool_], inductive: bool, seed: int, most: int | None = None
+) -> Sample:
+    """Read random blocks until there are ``most`` spectra (``SAMPLE_PIXELS``), or no more.
 
     With ``inductive`` only training pixels are kept. Their labels serve only to
     keep a rare class from being taken for wild pixels.
@@ -73,7 +92,7 @@ def draw_sample(scene: Scene, train_mask: NDArray[np.bool_], inductive: bool, se
         spectra.append(values[keep])
         places.append(np.argwhere(keep) + np.array([block[0].start, block[1].start]))
         count += len(places[-1])
-        if count >= SAMPLE_PIXELS:
+        if count >= (most or SAMPLE_PIXELS):
             break
     if not count:
         which = "training pixel" if inductive else "pixel"

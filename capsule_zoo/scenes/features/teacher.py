@@ -41,7 +41,7 @@ class Lesson:
         )
 
 
-def choose_unlabelled(scene: Scene, train: Mask, seed: int) -> Mask:
+def choose_unlabelled(scene: Scene, train: Mask, seed: int, most: int | None = None) -> Mask:
     """Mark random pixels that have data and do not train, in a bounded number of tiles."""
     rng = np.random.default_rng(seed)
     chosen, tiles = np.zeros_like(train), 0
@@ -50,7 +50,7 @@ def choose_unlabelled(scene: Scene, train: Mask, seed: int) -> Mask:
         tiles += bool(chosen[tile].any())
         if tiles == MOST_TILES:
             break
-    chosen[chosen] = rng.permutation(int(chosen.sum())) < MOST_TAUGHT
+    chosen[chosen] = rng.permutation(int(chosen.sum())) < (most or MOST_TAUGHT)
     return chosen
 
 

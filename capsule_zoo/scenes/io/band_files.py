@@ -20,7 +20,7 @@ from capsule_zoo.scenes.scene import equals_stored
 
 _RASTERS = (".tif", ".tiff", ".gtif", ".jp2", ".img", ".vrt", ".dat", ".bil", ".bsq", ".asc")
 _PLACES = ("*", "R[126]0m/*", "**/IMG_DATA/**/*")
-_NOT_BANDS = re.compile(
+NOT_BANDS = re.compile(
     r"^\.|(?<![a-z\d])(qa|scl|tci|pvi|aot|wvp|msk|gm|mask|thumb\w*|preview|browse|labels?|gt|truth"
     r"|class\w*)(?![a-z])"
 )
@@ -54,7 +54,7 @@ def is_pattern(path: Path) -> bool:
 
 def holds_bands(folder: Path) -> bool:
     """Say whether a folder's files are bands and not photos: single, and named so or on a map."""
-    files = [file for file, *_ in _find_bands(folder)]
+    files = [file for file, *_ in find_bands(folder)]
     try:
         first = _read_band(files[0]) if len(files) > 1 else None
     except InputError:
@@ -64,7 +64,7 @@ def holds_bands(folder: Path) -> bool:
 
 def read_band_files(path: Path) -> dict[str, Variable]:
     """Return the cube of a folder or a pattern. Of a band at several resolutions, the finest."""
-    found = _find_bands(path)
+    found = find_bands(path)
     if not found:
         raise InputError(
             f"{path}: found no band files in this folder or pattern. Name them like B2.tif, "
@@ -89,7 +89,7 @@ def read_band_files(path: Path) -> dict[str, Variable]:
     return {"bands": replace(cube, band_names=names, band_ids=ids)}
 
 
-def _find_bands(path: Path) -> list[tuple[Path, _BandId, list[str]]]:
+def find_bands(path: Path) -> list[tuple[Path, _BandId, list[str]]]:
     """Return each band's file, its place in the order, and the other numbers in its name."""
     if path.is_dir():
         files = [file for place in _PLACES for file in path.glob(place)]
@@ -99,7 +99,7 @@ def _find_bands(path: Path) -> list[tuple[Path, _BandId, list[str]]]:
     stems = {
         file: _RESOLUTION.sub("", file.stem.lower())
         for file in sorted(files)
-        if file.suffix.lower() in _RASTERS and not _NOT_BANDS.search(file.stem.lower())
+        if file.suffix.lower() in _RASTERS and not NOT_BANDS.search(file.stem.lower())
     }
     # The last resort is a closing number, as in 450nm.tif, but never one as long as a date.
     for naming in (_NUMBERED, _COLOURED, re.compile(r"(?<![\d.])(\d{1,4}(?:\.\d+)?)(?: ?nm)?$")):

@@ -24,6 +24,10 @@ _BACKGROUND = (
 _TYPE_MAXIMA = (2**8 - 1, 2**15 - 1, 2**16 - 1, 2**31 - 1, 2**32 - 1)
 
 
+class NoOverlapError(InputError):
+    """The labels lie somewhere else than the scene."""
+
+
 @dataclass(frozen=True, eq=False)
 class LabelMap:
     """Class ids, one for each pixel or record, with 0 for unlabelled, and their known names.
@@ -40,6 +44,11 @@ class LabelMap:
 def fold_name(name: str) -> str:
     """Return what is left of a name when letter case and spacing are set aside."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def sort_key(name: str) -> tuple[str, str]:
+    """Sort alphabetically, with "plot 2" before "plot 10"."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), fold_name(name)), name
 
 
 def is_background(name: str) -> bool:
@@ -128,7 +137,7 @@ def drop_disputed(path: Path, classes: LabelMap, lowest: Ids, highest: Ids) -> L
 def require_overlap(path: Path, overlaps: object) -> None:
     """Refuse labels that miss the scene."""
     if not overlaps:
-        raise InputError(
+        raise NoOverlapError(
             f"{path}: its labels do not overlap the scene. Check that the two cover the same "
             "place; --labels-crs names the labels' coordinate system."
         )

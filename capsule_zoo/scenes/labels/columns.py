@@ -19,6 +19,7 @@ from capsule_zoo.scenes.labels.classes import (
     fold_name,
     is_background,
     number_names,
+    sort_key,
 )
 from capsule_zoo.scenes.labels.legend import COLOUR_TITLE, collect_colours, keep_telling
 
@@ -94,7 +95,7 @@ def read_classes(
         classes = _keep_ids(path, numbers, names, decimal)
     else:
         records = [chosen.spellings.get(cell, "") for cell in chosen.cells]
-        classes = number_names(path, records, sorted(set(records) - {""}, key=_sort_key), known)
+        classes = number_names(path, records, sorted(set(records) - {""}, key=sort_key), known)
     if blank := int((classes.ids == 0).sum()):
         notice(f"{path}: {blank} of its entries are unlabelled: '{chosen.title}' is blank or 0.")
     for title, cells in attributes.items():
@@ -132,11 +133,6 @@ def list_designs(attributes: Mapping[str, Sequence[str]]) -> list[str]:
     titled = {simplify_title(title): cells for title, cells in attributes.items()}
     cells = map(fold_name, titled.get("design", ()))
     return [cell.removeprefix(WRITER).strip() if cell.startswith(WRITER) else "" for cell in cells]
-
-
-def _sort_key(name: str) -> tuple[str, str]:
-    """Sort alphabetically, with "plot 2" before "plot 10"."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), fold_name(name)), name
 
 
 def _choose(path: Path, columns: list[_Column]) -> _Column:

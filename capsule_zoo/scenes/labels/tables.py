@@ -15,7 +15,14 @@ from capsule_zoo._base.numbers import decimal_mark, parse_number
 from capsule_zoo.scenes.georeference import LONGITUDE_LATITUDE, Points, could_be_degrees, to_pixels
 from capsule_zoo.scenes.io.limits import list_first, read_text, shape_text
 from capsule_zoo.scenes.io.reader import ReadOptions
-from capsule_zoo.scenes.labels.classes import LabelMap, check_ids, drop_disputed, number_names
+from capsule_zoo.scenes.labels.classes import (
+    LabelMap,
+    NoOverlapError,
+    check_ids,
+    drop_disputed,
+    number_names,
+    require_overlap,
+)
 from capsule_zoo.scenes.labels.columns import read_classes, simplify_title
 from capsule_zoo.scenes.labels.legend import collect_colours
 from capsule_zoo.scenes.scene import Scene
@@ -285,14 +292,16 @@ def _place_columns(
     first, second = (table.numbers(columns, table.find_decimal_mark(columns) or m) for m in ".,")
     if np.array_equal(first, second):
         return _place_numbers(table, kind, first, scene, options)
-    fitting, cause = [], ""
+    fitting, cause, misses = [], "", []
     for points in (first, second):
         try:
             fitting.append(_place_numbers(table, kind, points, scene, options))
         except InputError as fault:
             cause = f" Read one way: {fault}"
+            misses.append(isinstance(fault, NoOverlapError))
     if len(fitting) == 1:
         return fitting[0]
+    require_overlap(table.path, misses != [True, True])
     row, axis = np.argwhere(first != second)[0]
     doubt = f"the mark in {table.column(columns[axis])[row]} may part thousands or decimals"
     raise table.fault(row, f"{doubt}. Save the table without thousands separators.{cause}")
@@ -319,7 +328,7 @@ def _place_numbers(
         readings.append(_place_indices(table, points, scene, None))
     if not readings or not _agree(readings):
         fault = "fit it in more than one way" if readings else "fall outside it"
-        raise InputError(
+        raise (InputError if readings else NoOverlapError)(
             f"{table.path}: its points cannot be placed on {scene.source}: they {fault}. Name "
             "their coordinate system with --labels-crs (an EPSG code, or 'scene'), or pass "
             "--index-base 0 or 1 if x and y are pixels."

@@ -13,7 +13,7 @@ from capsule_zoo.scenes.io.reader import ReadOptions
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.splits.masks import Split, read_masks
 from capsule_zoo.scenes.splits.spatial import are_scattered, near, training_blocks, training_fields
-from capsule_zoo.scenes.splits.stratified import Mask, draw, draw_share
+from capsule_zoo.scenes.splits.stratified import Mask, draw, draw_share, quotas
 from capsule_zoo.scenes.windows import bounding_block
 
 EXAMPLES = {
@@ -21,6 +21,7 @@ EXAMPLES = {
     "per-class": "per-class:20",
     "blocks": "blocks:50%",
     "fields": "fields:50%",
+    "scenes": "scenes:70%",
     "all": "all",
     "mask": "mask:FILE.npz",
 }
@@ -28,7 +29,7 @@ SPATIAL = ("blocks", "fields")
 
 
 class SplitSpec(NamedTuple):
-    """A ``--split``: its kind, its share or its count per class, and the files of a mask."""
+    """A ``--split``: its kind, its share or its count per class, and any files or test scenes."""
 
     kind: str
     amount: float = 0
@@ -41,7 +42,9 @@ def parse_split(spec: str) -> SplitSpec:
     kind, argument = name.lower().replace("_", "-"), argument.strip()
     if kind not in EXAMPLES:
         raise InputError(f"--split {spec}: unknown kind. {choices(spec, EXAMPLES.values())}")
-    if kind in ("random", *SPATIAL):
+    if kind == "scenes" and (named := re.fullmatch(r"(?i)test *= *(.+)", argument)):
+        return SplitSpec(kind, files=named[1])
+    if kind in ("random", "scenes", *SPATIAL):
         share = _percentage(argument)
         if share is None or not 0 < share < 1:
             raise InputError(
@@ -61,7 +64,7 @@ def _percentage(text: str) -> float | None:
     return float(match[1]) / 100 if match else None
 
 
-def _validation_share(validation: str | None) -> float:
+def validation_share(validation: str | None) -> float:
     share = 0.0 if validation is None else _percentage(str(validation))
     if share is None or share >= 1:
         raise InputError(
@@ -69,6 +72,15 @@ def _validation_share(validation: str | None) -> float:
             "--validation 10%."
         )
     return share
+
+
+def check_buffer(buffer: int | None, parsed: SplitSpec) -> None:
+    """Refuse a ``--buffer`` that this split cannot use."""
+    if buffer is not None and (buffer < 0 or parsed.kind not in ("blocks", "scenes")):
+        raise InputError(
+            f"--buffer {buffer}: it is a number of pixels, 0 or more, and applies to blocks and "
+            "scenes alone. Leave it out, or use it with --split blocks:50%."
+        )
 
 
 def make_split(
@@ -93,17 +105,18 @@ def make_split(
             model sees, so that no test pixel lies in a training patch.
         options: How label files of a ``mask:`` are read.
     """
-    parsed, share = parse_split(spec), _validation_share(validation)
-    if buffer is not None and (buffer < 0 or parsed.kind != "blocks"):
+    parsed, share = parse_split(spec), validation_share(validation)
+    check_buffer(buffer, parsed)
+    if parsed.kind == "scenes":
         raise InputError(
-            f"--buffer {buffer}: it is a number of pixels, 0 or more, and applies to blocks "
-            "alone. Leave it out, or use it with --split blocks:50%."
+            f"--split {spec}: that holds out whole scenes, and {scene.source} is one. Repeat "
+            "--data for each, or use --split blocks:50%."
         )
     given = None
     if parsed.kind == "mask":
         given, scene = read_masks(parsed.files, scene, options or ReadOptions())
-    usable, labels, rng = _find_usable(scene), np.asarray(scene.labels), np.random.default_rng(seed)
-    divider = _Divider(spec, labels, usable, scene.class_names, "pixel", rng)
+    usable, labels, rng = find_usable(scene), np.asarray(scene.labels), np.random.default_rng(seed)
+    divider = Divider(spec, labels, usable, scene.class_names, "pixel", rng)
     if given is not None:
         split = _keep_usable(given, usable, parsed.files)
     elif parsed.kind == "blocks":
@@ -124,14 +137,14 @@ def make_split(
 
 def split_images(spec: str, labels: NDArray[Any], *, seed: int, validation: str | None) -> Split:
     """Split images with these labels. One with several objects goes by its first."""
-    parsed, share = parse_split(spec), _validation_share(validation)
-    if parsed.kind in (*SPATIAL, "mask"):
+    parsed, share = parse_split(spec), validation_share(validation)
+    if parsed.kind in (*SPATIAL, "mask", "scenes"):
         raise InputError(
             f"--split {spec}: that divides the pixels of a scene, and these are images. Use "
             "random:80%, per-class:N or all."
         )
     classes, usable = labels if labels.ndim == 1 else labels[:, 0], np.ones(len(labels), bool)
-    divider = _Divider(spec, classes, usable, {}, "image", np.random.default_rng(seed))
+    divider = Divider(spec, classes, usable, {}, "image", np.random.default_rng(seed))
     split = divider.draw_by_class(parsed)
     if parsed.kind != "all":
         divider.name_one_sided(split)
@@ -139,7 +152,7 @@ def split_images(spec: str, labels: NDArray[Any], *, seed: int, validation: str 
 
 
 @dataclass(frozen=True)
-class _Divider:
+class Divider:
     """Divides the ``usable`` pixels or images, and says what is amiss with the result."""
 
     spec: str
@@ -153,18 +166,22 @@ class _Divider:
         labels, train = self.labels[self.usable], self.usable.copy()
         if parsed.kind == "all":
             return Split(train, np.zeros_like(train), np.zeros_like(train))
-        if parsed.kind == "random":
-            train[self.usable] = draw_share(labels, parsed.amount, self.rng)
-        else:
-            ids, sizes = np.unique(labels, return_counts=True)
-            if (small := sizes <= parsed.amount).any():
-                self._tell(
-                    "that would leave nothing to test, so half is taken for training, of "
-                    f"{_list_classes(ids[small], self.names)}."
-                )
-            counts = np.where(small, np.maximum(1, sizes // 2), int(parsed.amount))
-            train[self.usable] = draw(labels, counts, self.rng)
+        counts = self.count_training(parsed, *np.unique(labels, return_counts=True))
+        train[self.usable] = draw(labels, counts, self.rng)
         return self._test_on(~train, train, f"each class has only one {self.unit}", "more labels")
+
+    def count_training(
+        self, parsed: SplitSpec, ids: NDArray[Any], sizes: NDArray[Any]
+    ) -> NDArray[Any]:
+        """Return how many of each class train, in a split by class."""
+        if parsed.kind == "random":
+            return quotas(sizes, parsed.amount, 1)
+        if (small := sizes <= parsed.amount).any():
+            self._tell(
+                "that would leave nothing to test, so half is taken for training, of "
+                f"{_list_classes(ids[small], self.names)}."
+            )
+        return np.where(small, np.maximum(1, sizes // 2), int(parsed.amount))
 
     def draw_blocks(self, share: float, buffer: int) -> Split:
         train = training_blocks(self.labels * self.usable, share, buffer, self.rng)
@@ -240,7 +257,7 @@ class _Divider:
         notice(f"--split {self.spec}: {message}")
 
 
-def _find_usable(scene: Scene) -> Mask:
+def find_usable(scene: Scene, *, may_be_none: bool = False) -> Mask:
     """Mark the labelled pixels at which the cube has data."""
     if scene.labels is None or not (scene.labels > 0).any():
         raise InputError(f"{scene.source}: no pixel is labelled. Pass a label file to --labels.")
@@ -249,7 +266,7 @@ def _find_usable(scene: Scene) -> Mask:
     for rows in scene.strips():
         if block := bounding_block((rows, slice(0, scene.shape[1])), labelled):
             usable[block][labelled[block]] = scene.valid(scene.read(*block)[labelled[block]])
-    if not usable.any():
+    if not (usable.any() or may_be_none):
         raise InputError(
             f"{scene.source}: the cube has no data at any labelled pixel. Check with "
             "`capsule-zoo inspect` that the labels cover it and that its no-data value is right."

@@ -38,7 +38,8 @@ _WAY_THROUGH = "To go on regardless, add --allow-unfamiliar."
 
 def screen_scene(scene: Scene, origin: TrainingScene, preprocessor: Preprocessor) -> Scene:
     """Return what ``match_bands`` gave in the training scene's light, or refuse it."""
-    _require_same_band_ids(scene, origin.sensor)
+    advice = "Pass those bands, or add --allow-unfamiliar if these are the same under other names."
+    require_same_band_ids(scene, origin.sensor, advice)
     _require_faithful_bands(scene, origin, preprocessor)
     familiar = _Familiar(origin, preprocessor)
     spectra = sample_spectra(scene)[:, familiar.used]
@@ -67,7 +68,7 @@ def screen_scene(scene: Scene, origin: TrainingScene, preprocessor: Preprocessor
     return replace(scene, cube=MixedCube(scene, np.diag(factors)), nodata=None)
 
 
-def _require_same_band_ids(scene: Scene, sensor: Sensor) -> None:
+def require_same_band_ids(scene: Scene, sensor: Sensor, advice: str) -> None:
     """Band files without wavelengths are paired in order, and a neighbouring band looks usual."""
     given, known = list(scene.band_ids), list(sensor.band_ids)
     if not (given and known) or (scene.wavelengths is not None and sensor.wavelengths):
@@ -76,8 +77,7 @@ def _require_same_band_ids(scene: Scene, sensor: Sensor) -> None:
     if is_same_naming and given != known:
         raise InputError(
             f"{scene.source}: its files are the bands {', '.join(given)}, and the run was trained "
-            f"on {', '.join(known)}. Pass those bands, or add --allow-unfamiliar if these are the "
-            "same ones under other names."
+            f"on {', '.join(known)}. {advice}"
         )
 
 

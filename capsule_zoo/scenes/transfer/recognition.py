@@ -6,12 +6,14 @@ where 8-bit spectra are equal. Pixels that look alike vote for a shift between t
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
+from capsule_zoo.scenes.georeference import find_shared_ground
 from capsule_zoo.scenes.inference import list_tiles
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.splits.stratified import Mask
@@ -47,8 +49,27 @@ def sign_pixels(scene: Scene, bands: Mask, pixels: NDArray[Any]) -> Grain:
 def find_training_pixels(scene: Scene, bands: Mask, asked: Mask, origin: TrainingScene) -> Mask:
     """Return the ``asked`` pixels that were trained on, in a scene with the run's bands."""
     trained = origin.training_pixels[:, :2]
+    if origin.scenes:
+        return _find_in_parts(scene, bands, asked, origin)
     found = find_by_grain(scene, bands, asked, trained, origin.signatures)
     return found if found.any() else find_by_ground(scene, asked, trained, origin.sensor)
+
+
+def _find_in_parts(scene: Scene, bands: Mask, asked: Mask, origin: TrainingScene) -> Mask:
+    """Flight lines overlap on one grid without being copies, so here all shared ground counts."""
+    found = np.zeros_like(asked)
+    for part in (part for part in origin.list_parts() if len(part.training_pixels)):
+        trained, crs, transform = (
+            part.training_pixels[:, :2],
+            part.sensor.crs,
+            part.sensor.transform,
+        )
+        if crs and transform and scene.crs and scene.transform:
+            grid = replace(scene, crs=crs, transform=tuple(transform))
+            found |= find_shared_ground(trained, grid, scene)
+        else:
+            found |= find_by_grain(scene, bands, asked, trained, part.signatures)
+    return found & asked
 
 
 def read_grain(scene: Scene, bands: Mask, pixels: NDArray[Any]) -> Grain:

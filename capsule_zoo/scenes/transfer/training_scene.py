@@ -1,7 +1,8 @@
 """What a model remembers of the scene that it was trained on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,6 +47,8 @@ class TrainingScene:
         signatures: The grain around the training pixels, to know them again in another cube.
         ids_from_names: Whether the labels gave only names, which were then numbered.
         colours: The id, red, green and blue of each class that the user gave a colour.
+        scenes: If there were several, for each its ``name``, ``trained_on``, ``crs`` and
+            ``transform``, and how many ``test`` and training ``pixels`` and ``signatures`` it has.
     """
 
     sensor: Sensor
@@ -56,6 +59,18 @@ class TrainingScene:
     signatures: NDArray[np.int8] = field(default_factory=lambda: np.zeros(0, np.int8))
     ids_from_names: bool = False
     colours: list[list[int]] = field(default_factory=list)
+    scenes: list[dict[str, Any]] = field(default_factory=list)
+
+    def list_parts(self) -> list["TrainingScene"]:
+        """Return what is remembered of each scene by itself."""
+        parts, pixels, signatures = [], self.training_pixels, self.signatures
+        for scene in self.scenes:
+            own, pixels = np.split(pixels, [scene["pixels"]])
+            signed, signatures = np.split(signatures, [scene["signatures"]])
+            sensor = replace(self.sensor, crs=scene["crs"], transform=scene["transform"])
+            part = replace(self, sensor=sensor, trained_on=scene["trained_on"], scenes=[])
+            parts.append(replace(part, training_pixels=own, signatures=signed))
+        return parts or [self]
 
     @property
     def split_key(self) -> object:
@@ -67,9 +82,7 @@ def measure_covariance(
     scene: Scene, train_mask: NDArray[np.bool_], inductive: bool, seed: int
 ) -> NDArray[np.float32]:
     """Return the covariance of the stored values that preprocessing is fitted to."""
-    spectra = draw_sample(scene, train_mask, inductive, seed).spectra
-    covariance = np.cov(np.where(scene.usable_bands, spectra, 0), rowvar=False, bias=True)
-    return np.atleast_2d(covariance).astype(np.float32)
+    return draw_sample(scene, train_mask, inductive, seed).measure_covariance(scene.usable_bands)
 
 
 def choose_landmarks(scene: Scene, train_mask: NDArray[np.bool_]) -> NDArray[np.float32]:

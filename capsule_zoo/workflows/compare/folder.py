@@ -9,7 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from capsule_zoo._base.errors import InputError, notice
-from capsule_zoo._base.files import Output, begins_with, claim_outputs, write_json, write_text
+from capsule_zoo._base.files import (
+    Output,
+    begins_with,
+    claim_outputs,
+    name_paths,
+    write_json,
+    write_text,
+)
 from capsule_zoo.evaluation.scoreboard import (
     judge_variants,
     list_figures,
@@ -175,7 +182,7 @@ class Comparison:
             "name": trial.variant.name,
             "options": trial.variant.options,
             "model": trial.config["model"]["name"],
-            "data": trial.config["data"]["source"],
+            "data": name_paths(trial.config["data"]["source"]),
             "split": trial.config["data"]["split"],
             "parameters": parameters,
             "finished": sum(map(bool, found)),

@@ -12,6 +12,7 @@ from typing import Any
 
 from capsule_zoo import registry
 from capsule_zoo._base.errors import InputError, notice
+from capsule_zoo._base.files import list_paths
 from capsule_zoo._base.progress import Progress
 from capsule_zoo._base.yamlfiles import parse_value, plain
 from capsule_zoo.images.opening import is_image_source
@@ -244,9 +245,10 @@ def _try_variant(variant: Variant) -> Trial:
         raise InputError(f"With {variant.name}: {error}" if variant.options else error) from error
     data, fitted = plan.config["data"], {}
     _, height, width = plan.job.classifier.input_shape
-    if data["buffer"] is None and parse_split(data["split"]).kind == "blocks":
+    if data["buffer"] is None and parse_split(data["split"]).kind in ("blocks", "scenes"):
         fitted["buffer"] = height // 2
-    is_folder = Path(data["source"]).is_dir() and is_image_source(Path(data["source"]))
+    first = Path(list_paths(data["source"])[0])
+    is_folder = first.is_dir() and is_image_source(first)
     if is_folder and "image_size" not in variant.sections.get("data", {}):
         fitted["image_size"] = [height, width]
     return Trial(variant, plan.config, plan.task.fingerprint + tested, fitted)

@@ -12,7 +12,7 @@ from capsule_zoo_cli.declaring import Commands, argument
 
 commands = Commands("Data")
 
-_READING = (*shared.READING_LABELS, *shared.READING_CUBE, shared.DATA_DIR)
+_READING = (shared.ONE_LABEL_FILE, *shared.READING_LABELS, *shared.READING_CUBE, shared.DATA_DIR)
 
 
 @commands.add(

@@ -16,7 +16,7 @@ from capsule_zoo_cli.declaring import Commands, argument, in_panel, option, swit
 
 commands = Commands("Train and use")
 
-DATA = (shared.DATA, shared.DATA_DIR, *shared.READING_LABELS, *shared.READING_CUBE)
+DATA = (shared.DATA, shared.LABELS, shared.DATA_DIR, *shared.READING_LABELS, *shared.READING_CUBE)
 _RECIPE = (*shared.SPLITTING, shared.MODEL, *shared.PARTS, shared.REFINER, *shared.TRAINING)
 _MACHINE = (shared.DEVICE, shared.BACKEND, shared.DEVICES)
 _RUN_OPTIONS = (*DATA, *_RECIPE, *_MACHINE, shared.LEGEND, *shared.OUTPUT)
@@ -93,7 +93,13 @@ def compare(vary: Sequence[str] = (), **arguments: Any) -> None:
 @commands.add(
     "predict",
     _RUN,
-    option("--out", "FILE", "A .tif .hdr .h5 .npy or .png map; .csv for images.", default=...),
+    option(
+        "--out",
+        "FILE",
+        "A .tif .hdr .h5 .npy or .png map; .csv for images. For several scenes, a folder or a "
+        "name like `maps/{name}.hdr`.",
+        default=...,
+    ),
     option("--confidence", "FILE", "Also write every class's score.", Path),
     shared.LEGEND,
     switch("--patchwise", "Turn whole-scene inference off."),
@@ -108,6 +114,15 @@ def predict(**arguments: Any) -> None:
     if not summary:  # Another process of the job prints it.
         return
     offer_json(summary)
+    for each in summary.get("maps", [summary]):
+        _print_prediction(each)
+    if "shape" in each:
+        say("These are pixel counts, with the map's errors. For areas, see capsule-zoo sample.")
+
+
+def _print_prediction(summary: Mapping[str, Any]) -> None:
+    if "name" in summary:
+        say(summary["name"], style="bold")
     classes = summary["classes"]
     unit = "pixels" if "shape" in summary else "images"
     total = sum(row[unit] for row in classes) or 1
@@ -123,9 +138,7 @@ def predict(**arguments: Any) -> None:
         say(f"Pixels without data, which hold 0: {summary['no_data']:,}")
     if unit == "pixels" and not has_area:
         say("Hectares are not shown, as the scene gives no single pixel size on the ground.")
-    if unit == "pixels":
-        say("These are pixel counts, with the map's errors. For areas, see capsule-zoo sample.")
-    say(f"Saved as {summary['out']}")
+    say(f"Saved as {summary['out']}" + "\n" * ("name" in summary))
 
 
 @commands.add(
@@ -191,6 +204,16 @@ def print_metrics(metrics: Mapping[str, Any], *, by_class: bool = True) -> None:
     ]
     if by_class:
         print_table(("Id", "Class", "Tested", "Accuracy %"), classes, text_columns=2)
+    scenes = [
+        (
+            row["name"],
+            *(f"{row['samples'][side]:,}" for side in ("train", "test")),
+            percent(row["overall_accuracy"]),
+        )
+        for row in metrics.get("scenes", ())
+    ]
+    if len(scenes) > 1:
+        print_table(("Scene", "Trained", "Tested", "Accuracy %"), scenes)
     scores = [
         (title, *(percent(score[key]) for key in scoreboard.FIGURES))
         for title, score in scoreboard.list_scores(metrics).items()

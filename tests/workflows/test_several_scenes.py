@@ -1,0 +1,128 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import rasterio
+
+import capsule_zoo as cz
+from support.flights import LABELS, NAMES, cut_line, write_line, write_raster
+from support.runs import QUICK, as_flags, train_quickly, weights
+
+LEFTS = {"a/line.tif": 0, "b/line.tif": 30, "c/east.tif": 50, "c/far.tif": 90}
+SPLIT = "scenes:test=c-east"
+
+
+@pytest.fixture(scope="module")
+def flight(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("flight")
+    lines = [write_line(folder / name, left) for name, left in LEFTS.items()]
+    return lines, write_raster(folder / "truth.tif", LABELS[:, :85].astype("u1"), names=NAMES)
+
+
+@pytest.fixture(scope="module")
+def run(flight, cli, tmp_path_factory):
+    out, (lines, labels) = tmp_path_factory.mktemp("runs") / "several", flight
+    words = ["--labels", labels, "--split", SPLIT, "--buffer", 2, "--out", out, *as_flags(QUICK)]
+    result = cli("train", "--data", *lines, *words)
+    assert result.exit_code == 0, result.stderr
+    assert "c-east" in result.stdout
+    return out
+
+
+def read_metrics(run):
+    return json.loads((run / "metrics.json").read_text("utf-8"))
+
+
+def test_a_whole_scene_is_held_out_and_reported(run):
+    metrics, page = read_metrics(run), (run / "report.html").read_text("utf-8")
+    assert "failed" not in metrics
+    assert metrics["test"]["overall_accuracy"] > 0.9
+    # The line before it ends at column 60, and the buffer is 2.
+    sizes = [
+        (row["name"], row["samples"]["train"], row["samples"]["test"]) for row in metrics["scenes"]
+    ]
+    count = np.count_nonzero
+    assert sizes == [
+        ("a-line", count(LABELS[:, :30]), 0),
+        ("b-line", count(LABELS[:, 30:60]), 0),
+        ("c-east", 0, count(LABELS[:, 62:80])),
+    ]
+    assert metrics["baselines"]["svm"]["samples"] == metrics["test"]["samples"]
+    assert all(f"<bdi>{name}</bdi>" in page for name, *_ in sizes)
+    assert str(run.parent.parent) not in page
+
+
+def test_evaluate_repeats_the_test_and_never_scores_trained_ground(run, flight, tmp_path):
+    again = cz.evaluate(run)
+    assert all(again[key] == read_metrics(run)[key] for key in ("test", "scenes", "baselines"))
+    moved = shutil.copy(flight[0][2], tmp_path)
+    assert cz.evaluate(run, moved)["test"] == again["test"]
+    other = cz.evaluate(run, [write_line(tmp_path / "new.tif", 45), flight[0][0]], labels=flight[1])
+    assert other["test"]["samples"] == np.count_nonzero(LABELS[:, 60:75])
+    assert other["left_out"]["trained_on"] == np.count_nonzero(LABELS[:, np.r_[:30, 45:60]])
+
+
+def test_predict_writes_each_scenes_own_map(run, flight, cli, tmp_path):
+    result = cli("predict", run, "--out", tmp_path / "maps", "--confidence", tmp_path / "maps")
+    assert result.exit_code == 0, result.stderr
+    assert len(list((tmp_path / "maps").glob("*.tif"))) == 8
+    cz.predict(run, flight[0][2], out=tmp_path / "alone.npy")
+    with (
+        rasterio.open(tmp_path / "maps" / "c-east.tif") as file,
+        rasterio.open(flight[0][2]) as cube,
+    ):
+        assert file.transform == cube.transform
+        ids = file.read(1)
+    assert (ids == np.load(tmp_path / "alone.npy")).all()
+    right = (ids == LABELS[:, 50:80])[:, 12:][LABELS[:, 62:80] > 0]
+    assert right.mean() == read_metrics(run)["test"]["overall_accuracy"]
+
+
+def test_predict_loses_no_file_and_goes_on_after_a_refusal(run, flight, tmp_path):
+    with pytest.raises(cz.InputError, match="is one file"):
+        cz.predict(run, out=tmp_path / "map.tif")
+    with pytest.raises(cz.InputError, match="destroy the input"):
+        cz.predict(run, flight[0][2:], out=flight[0][2].parent, force=True)
+    odd = write_raster(tmp_path / "odd.tif", cut_line(0)[..., :5])
+    with pytest.raises(cz.InputError, match=r"(?s)1 of the 2 scenes.*5 bands"):
+        cz.predict(run, [odd, flight[0][0]], out=tmp_path / "{name}.npy")
+    assert [path.name for path in tmp_path.glob("*.npy")] == ["line.npy"]
+
+
+def test_a_sample_is_of_one_scene(run, flight, tmp_path):
+    with pytest.raises(cz.InputError, match="Name one with --data"):
+        cz.sample(run, out=tmp_path / "sample.csv")
+    assert cz.sample(run, flight[0][2], out=tmp_path / "sample.csv", points=150)["points"] == 150
+
+
+@pytest.mark.exhaustive
+def test_a_run_resumes_exactly_and_on_no_other_scenes(run, flight, tmp_path):
+    def stop(stage, done, total, note=""):
+        if (tmp_path / "run" / "checkpoint.safetensors").exists():
+            raise KeyboardInterrupt
+
+    lines, labels = flight
+    how = {"labels": labels, "split": SPLIT, "buffer": 2, "progress": stop}
+    with pytest.raises(KeyboardInterrupt):
+        train_quickly(lines, tmp_path / "run", **how)
+    with pytest.raises(cz.InputError, match="other data"):
+        cz.train([lines[1], lines[0], *lines[2:]], resume=tmp_path / "run")
+    resumed = cz.train(resume=tmp_path / "run")
+    assert resumed.metrics["test"] == read_metrics(run)["test"]
+    assert all(value.equal(weights(run)[key]) for key, value in weights(tmp_path / "run").items())
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        (cut_line(30)[..., :5], "has 5 bands"),
+        (cut_line(30) / 1e4, "units differ"),
+        (cut_line(0), "is a copy"),
+    ],
+)
+def test_scenes_that_do_not_go_together_are_refused(flight, tmp_path, values, cause):
+    lines = [flight[0][0], write_raster(tmp_path / "odd.tif", values, 30)]
+    with pytest.raises(cz.InputError, match=cause):
+        train_quickly(lines, tmp_path / "run", labels=flight[1])
+    assert not (tmp_path / "run").exists()
