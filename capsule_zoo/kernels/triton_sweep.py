@@ -20,7 +20,8 @@ _PROGRAMS = 512  # enough to give each multiprocessor of a large GPU several
 _LEAST_CHUNK = 3  # steps of a program's loop; so even the self-check's small problem loops
 
 
-def _pad_to_power(size: int) -> int:
+def pad_to_power(size: int) -> int:
+    """Round up to a power of two."""
     power = 1
     while power < size:
         power *= 2
@@ -30,7 +31,7 @@ def _pad_to_power(size: int) -> int:
 def shape_obstacle(weight_shape: Sequence[int]) -> str:
     """Return why weights of this shape are beyond the kernels, or an empty string."""
     _, parents, out_dim, in_dim = weight_shape
-    if _pad_to_power(parents) * _pad_to_power(out_dim) * _pad_to_power(in_dim) > _LARGEST_TILE:
+    if pad_to_power(parents) * pad_to_power(out_dim) * pad_to_power(in_dim) > _LARGEST_TILE:
         return f"one child's weights, {parents}x{out_dim}x{in_dim}, do not fit in a GPU's registers"
     return ""
 
@@ -40,7 +41,7 @@ def constants(weight_shape: Sequence[int], dtype: torch.dtype, *, backward: bool
     if reason := shape_obstacle(weight_shape):
         raise InputError(f"The triton backend cannot run: {reason}. Use the backend 'auto'.")
     _, parents, out_dim, in_dim = weight_shape
-    pad_m, pad_d, pad_k = _pad_to_power(parents), _pad_to_power(out_dim), _pad_to_power(in_dim)
+    pad_m, pad_d, pad_k = pad_to_power(parents), pad_to_power(out_dim), pad_to_power(in_dim)
     rows = pad_m * pad_d
     # Three TF32 products give float32 accuracy.
     precision = "tf32x3" if dtype == torch.float32 and not allows_tf32() else "tf32"
@@ -70,7 +71,7 @@ def sum_votes(poses: Tensor, weight: Tensor, operands: Tensor, normaliser: str) 
 
     sizes = constants(weight.shape, weight.dtype, backward=False)
     blocks = math.ceil(poses.shape[0] / sizes["BLOCK"])
-    chunks, chunk_size = _split_loop(weight.shape[0], blocks)
+    chunks, chunk_size = split_loop(weight.shape[0], blocks)
     partial = poses.new_empty((chunks, *operands.shape[1:]), dtype=torch.float32)
     kernel = sum_votes_kernel[blocks, chunks]
     sizes["OPERANDS"] = len(operands)
@@ -86,7 +87,7 @@ def gradients(
 
     sizes = constants(weight.shape, weight.dtype, backward=True)
     blocks = math.ceil(poses.shape[0] / sizes["BLOCK"])
-    chunks, chunk_size = _split_loop(blocks, weight.shape[0])
+    chunks, chunk_size = split_loop(blocks, weight.shape[0])
     d_poses = poses.new_empty(poses.shape, dtype=torch.float32)
     partial = weight.new_empty((chunks, *weight.shape), dtype=torch.float32)
     kernel = gradients_kernel[weight.shape[0], chunks]
@@ -95,7 +96,7 @@ def gradients(
     return d_poses, partial.sum(0) if chunks > 1 else partial[0]
 
 
-def _split_loop(steps: int, programs: int) -> tuple[int, int]:
+def split_loop(steps: int, programs: int) -> tuple[int, int]:
     """Cut a loop into chunks so as to occupy the GPU. Return their number and their length.
 
     Each chunk writes a partial result: unlike atomic additions, their sum repeats exactly.
@@ -104,13 +105,17 @@ def _split_loop(steps: int, programs: int) -> tuple[int, int]:
     return math.ceil(steps / chunk_size), chunk_size
 
 
+def select_device(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
+    """Triton launches on the current device, whichever holds the tensors."""
+    return torch.cuda.device(tensor.device) if tensor.is_cuda else contextlib.nullcontext()
+
+
 def _launch(
     kernel: Any, sizes: dict[str, Any], tensors: Sequence[Tensor], chunk_size: int, normaliser: str
 ) -> None:
     poses, weight, operands, *outputs = tensors
     count = operands.shape[0]
-    # Triton launches on the current device, whichever holds the tensors.
-    with torch.cuda.device(poses.device) if poses.is_cuda else contextlib.nullcontext():
+    with select_device(poses):
         kernel(
             poses.to(weight.dtype).contiguous(),
             weight.contiguous(),

@@ -24,13 +24,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from capsule_zoo.kernels.gaussian import native
+from capsule_zoo.kernels.gaussian import native, triton_sweep
 from capsule_zoo.kernels.gaussian.definition import Pass, moments_of
 from capsule_zoo.kernels.gaussian.sizes import couplings_size, term_size
 from capsule_zoo.kernels.operators import is_ordinary
 from capsule_zoo.kernels.votes import Votes
 
-BACKENDS: dict[str, ModuleType] = {"native": native}
+BACKENDS: dict[str, ModuleType] = {"native": native, "triton": triton_sweep}
 # Passes that share one call of `gradients`.
 SLOTS = 4
 
