@@ -2,7 +2,7 @@
 
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import metadata
 from typing import Any
@@ -17,6 +17,8 @@ from capsule_zoo.benchmarking.meters import describe_device
 from capsule_zoo.convolution import native as convolution
 from capsule_zoo.kernels import choose_backend, native, trial
 from capsule_zoo.kernels.backends import find_obstacle
+from capsule_zoo.kernels.gaussian import native as gaussian
+from capsule_zoo.kernels.gaussian import trial as gaussian_trial
 
 _PACKAGES = ("torch", "triton", "numpy", "timm", "h5py", "scikit-learn", "rasterio", "onnxruntime")
 _CPU = torch.device("cpu")
@@ -56,13 +58,19 @@ def _check_backends(device: torch.device) -> Iterator[dict[str, str]]:
     has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
     for name in [""] if obstacle else ["float32", "float16", *["bfloat16"] * has_bfloat16]:
         yield _run_check("triton", name, device, obstacle, getattr(torch, name or "float32"))
+    yield _run_check("gaussian", "triton", device, obstacle)
 
 
 def _check_c_kernels() -> Iterator[dict[str, str]]:
-    for kernel, module in (("native", native), ("convolution", convolution)):
-        for name in [""] if module.missing else module.INSTRUCTION_SETS:
+    for kernel, missing, instruction_sets in (
+        ("native", native.missing, native.INSTRUCTION_SETS),
+        (trial.WHOLE, native.missing, native.INSTRUCTION_SETS),
+        ("gaussian", gaussian.missing, native.INSTRUCTION_SETS),
+        ("convolution", convolution.missing, convolution.INSTRUCTION_SETS),
+    ):
+        for name in [""] if missing else instruction_sets:
             with mock.patch.dict(os.environ, {native.ISA_VARIABLE: name}):
-                yield _run_check(kernel, name, _CPU, module.missing)
+                yield _run_check(kernel, name, _CPU, missing)
 
 
 def _run_check(
@@ -71,8 +79,12 @@ def _run_check(
     row = {"kernel": kernel, "variant": variant, "device": str(device)}
     if obstacle:
         return row | {"status": "unavailable", "detail": obstacle}
-    check_sweep = partial(trial.self_check, kernel, device, dtype)
-    measure = _measure_convolution_error if kernel == "convolution" else check_sweep
+    measure: Callable[[], float] = partial(trial.self_check, kernel, device, dtype)
+    if kernel == "gaussian":
+        backend = "triton" if variant == "triton" else "native"
+        measure = partial(gaussian_trial.self_check, backend, device, dtype)
+    elif kernel == "convolution":
+        measure = _measure_convolution_error
     passed, detail = trial.judge_error(measure, device, dtype)
     return row | {"status": "passed" if passed else "failed", "detail": detail}
 

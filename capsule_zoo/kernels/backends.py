@@ -3,6 +3,8 @@
 import functools
 import importlib.util
 import os
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,9 +14,12 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 from capsule_zoo._base.errors import InputError, choices, notice
 from capsule_zoo.kernels import native, trial, triton_sweep
 from capsule_zoo.kernels.arithmetic import allows_tf32
+from capsule_zoo.kernels.gaussian import trial as gaussian_trial
+from capsule_zoo.kernels.gaussian.trial import Form
 from capsule_zoo.kernels.linear_sweep import kernel_dtype
 from capsule_zoo.kernels.operators import is_ordinary
 from capsule_zoo.kernels.trial import Matrices
+from capsule_zoo.kernels.votes import Votes
 
 BACKENDS = ("auto", "reference", "torch", "native", "triton")
 
@@ -47,8 +52,13 @@ def require_backend(requested: str, device: torch.device) -> None:
         native.instruction_set()  # refuses a misspelt one
 
 
-def choose_backend(requested: str, poses: Tensor, weight: Tensor) -> str:
-    """Return the backend for one forward call. Only ``auto`` ever gives way to another."""
+def choose_backend(
+    requested: str, poses: Tensor, weight: Tensor, votes: Votes | None = None
+) -> str:
+    """Return the backend for one forward call. Only ``auto`` ever gives way to another.
+
+    ``votes`` are those that ``poses`` and ``weight`` outline, if they are not simply their product.
+    """
     if requested != "auto":
         require_backend(requested, poses.device)
         if requested in ("native", "triton"):
@@ -56,7 +66,7 @@ def choose_backend(requested: str, poses: Tensor, weight: Tensor) -> str:
         if requested == "triton":
             _refuse(requested, triton_sweep.shape_obstacle(weight.shape))
             if _can_check(poses, weight):
-                _refuse(requested, _find_triton_fault(*_describe_call(poses, weight)))
+                _refuse(requested, _find_triton_fault(*_describe_call(poses, weight, votes)))
         return requested
     if _find_call_obstacle(poses, weight):
         return "torch"
@@ -66,7 +76,7 @@ def choose_backend(requested: str, poses: Tensor, weight: Tensor) -> str:
         if not torch.compiler.is_compiling():
             _announce_fallback()
     elif poses.device.type == "cuda":
-        return choose_on_gpu(poses, weight)
+        return choose_on_gpu(poses, weight, votes)
     return "torch"
 
 
@@ -102,27 +112,40 @@ def _announce_fallback() -> None:
     notice(f"Routing runs on the much slower torch backend, because {native.missing}.")
 
 
-def choose_on_gpu(poses: Tensor, weight: Tensor) -> str:
+def choose_on_gpu(poses: Tensor, weight: Tensor, votes: Votes | None = None) -> str:
     """Return ``triton`` if it serves this shape and passes its self-check, else ``torch``."""
     if not _HAS_TRITON or triton_sweep.shape_obstacle(weight.shape):
         return "torch"
-    is_sound = _can_check(poses, weight) and not _find_triton_fault(*_describe_call(poses, weight))
-    return "triton" if is_sound else "torch"
+    if not _can_check(poses, weight) or _find_triton_fault(*_describe_call(poses, weight, votes)):
+        return "torch"
+    return "triton"
 
 
 def _can_check(poses: Tensor, weight: Tensor) -> bool:
     return torch.compiler.is_dynamo_compiling() or is_ordinary(poses, weight)
 
 
-def _describe_call(poses: Tensor, weight: Tensor) -> tuple[Matrices, torch.device, torch.dtype]:
-    """Return all that the kernels are compiled for."""
-    _, parents, out_dim, in_dim = map(int, weight.shape)
-    dtype = kernel_dtype("triton", torch.promote_types(poses.dtype, weight.dtype), poses.device)
-    return (parents, out_dim, in_dim), poses.device, dtype
+def _describe_call(
+    poses: Tensor, weight: Tensor, votes: Votes | None
+) -> tuple[Matrices, Form, torch.device, torch.dtype]:
+    """Return all that the linear and the Gaussian kernels are compiled for."""
+    votes = Votes(poses, weight) if votes is None else votes
+    form = _read_matrices(votes.weight), int(votes.poses.shape[2])
+    dtype = kernel_dtype("triton", votes.dtype, poses.device)
+    return _read_matrices(weight), form, poses.device, dtype
 
 
-def _find_triton_fault(matrices: Matrices, device: torch.device, dtype: torch.dtype) -> str:
-    return _check_triton(matrices, device, dtype, allows_tf32())
+def _read_matrices(weight: Tensor) -> Matrices:
+    return int(weight.shape[1]), int(weight.shape[2]), int(weight.shape[3])
+
+
+def _find_triton_fault(
+    matrices: Matrices, form: Form, device: torch.device, dtype: torch.dtype
+) -> str:
+    """Check both sweeps, as a routing may call either."""
+    tf32 = allows_tf32()
+    fault = _check_triton(trial.self_check, matrices, device, dtype, tf32)
+    return fault or _check_triton(gaussian_trial.self_check, form, device, torch.float32, tf32)
 
 
 # torch.compile then runs the check instead of tracing it. This is all that the decorator
@@ -131,9 +154,10 @@ vars(_find_triton_fault)["_dynamo_marked_constant"] = True
 
 
 @functools.cache
-def _check_triton(matrices: Matrices, device: torch.device, dtype: torch.dtype, tf32: bool) -> str:
-    """Return how the kernels fail for these (parents, out_dim, in_dim), or an empty string."""
-    check = functools.partial(trial.self_check, "triton", device, dtype, [matrices])
+def _check_triton(
+    check: Callable[..., float], shape: Any, device: torch.device, dtype: torch.dtype, tf32: bool
+) -> str:
+    """Return how the kernels fail, or an empty string. With ``tf32`` they are other kernels."""
     # The caller may be under inference mode, autocast or checkpointing, none of which is meant
     # for the check.
     with (
@@ -141,7 +165,8 @@ def _check_triton(matrices: Matrices, device: torch.device, dtype: torch.dtype, 
         torch.autocast(device.type, enabled=False),
         torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved),
     ):
-        passed, found = trial.judge_error(check, device, dtype)
+        measure = functools.partial(check, "triton", device, dtype, [shape])
+        passed, found = trial.judge_error(measure, device, dtype)
     if passed:
         return ""
     fault = f"its kernels failed their self-check on {device} ({found})"

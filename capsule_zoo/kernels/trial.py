@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 
 from capsule_zoo.kernels.arithmetic import allows_tf32
+from capsule_zoo.kernels.curves import Curve
 from capsule_zoo.kernels.normalisers import NORMALISERS, normalise
 from capsule_zoo.kernels.operators import TARGET_SLOTS
 from capsule_zoo.kernels.sweep import Sweep
 from capsule_zoo.kernels.triton_sweep import size_to_loop
 
 PASSES = 3
+WHOLE = "whole routing"
+"""In place of a backend: ``native``, with the squash inside its kernel."""
 AGREEMENT = 1e-3
 """The relative error within which two ways to run a whole model in float32 must agree."""
 
@@ -35,12 +38,9 @@ def route(
     """Return the parents' poses. ``reference`` is the best plain einsum form, on stored votes."""
     if backend == "reference":
         return _route_stored_votes(poses, weight, normaliser, passes)
-    sweep = Sweep(poses, weight, backend)
-    target = pose = _squash(sweep(None, normaliser=normaliser))
-    for _ in range(passes - 1):
-        pose = _squash(sweep(target, normaliser=normaliser))
-        target = target + pose
-    return pose
+    # A declared curve takes the C kernel that runs all passes in one call.
+    name, squash = ("native", Curve("rational")) if backend == WHOLE else (backend, _squash)
+    return Sweep(poses, weight, name).iterate(squash, passes, normaliser=normaliser)[0]
 
 
 def _route_stored_votes(poses: Tensor, weight: Tensor, normaliser: str, passes: int) -> Tensor:

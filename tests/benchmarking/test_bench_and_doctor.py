@@ -14,6 +14,7 @@ from capsule_zoo.benchmarking import cases, meters
 from capsule_zoo.convolution import FastConv2d
 from capsule_zoo.convolution import native as convolution
 from capsule_zoo.kernels import native
+from capsule_zoo.kernels.gaussian import native as gaussian
 from capsule_zoo.kernels.whole import RoutingKernel
 from capsule_zoo.layers.dense import DenseCapsules
 
@@ -194,6 +195,8 @@ def test_doctor_checks_every_instruction_set(cli, monkeypatch):
     found = statuses(result)
     assert result.exit_code == 0
     assert {found["native", name] for name in native.INSTRUCTION_SETS} == {"passed"}
+    for kernel in ("whole routing", "gaussian"):
+        assert {found[kernel, name] for name in native.INSTRUCTION_SETS} == {"passed"}
     assert all(found["convolution", name] == "passed" for name in convolution.INSTRUCTION_SETS)
     assert found["triton", ""] == "unavailable"
     assert native.ISA_VARIABLE not in os.environ
@@ -206,6 +209,13 @@ def test_doctor_fails_on_a_wrong_kernel(cli, wrong_sums):
         "failed",
         "passed",
     )
+
+
+def test_doctor_fails_on_a_wrong_gaussian_gradient(cli, monkeypatch):
+    right = gaussian.gradients
+    monkeypatch.setattr(gaussian, "gradients", lambda *given: [1.001 * x for x in right(*given)])
+    found = statuses(cli("doctor", "--json"))
+    assert (found["gaussian", "portable"], found["native", "portable"]) == ("failed", "passed")
 
 
 def test_doctor_explains_a_missing_kernel_and_a_broken_plugin(cli, monkeypatch):

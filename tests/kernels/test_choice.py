@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import capsule_zoo as cz
 from capsule_zoo.kernels import backends, native, trial, triton_sweep
 from capsule_zoo.kernels.backends import choose_backend
+from capsule_zoo.kernels.gaussian import operators as gaussian
 from support.sweeps import problem
 
 POSES, WEIGHT, TARGETS = problem(3, 5, 3, 7, 4)
@@ -125,6 +126,7 @@ class TestOnAGpu:
                 return getattr(native.NativeKernels(*arguments[:2]), name)(*arguments)
 
             monkeypatch.setattr(triton_sweep, name, kernel)
+        monkeypatch.setitem(gaussian.BACKENDS, "triton", gaussian.native)
         monkeypatch.setattr(backends, "_HAS_TRITON", True)
         monkeypatch.setattr(backends, "find_obstacle", lambda backend, device: "")
         yield

@@ -130,6 +130,12 @@ def test_any_arguments_may_be_left_out(backend, sizes, kernel, names, flags, pri
     compare(backend, votes, [draw_pass(votes, sorted(names))], prior, leak)
 
 
+def test_a_small_window(backend):
+    """Quick even in Triton's interpreter."""
+    votes = draw_votes(2, 1, 3, 4, 4, kernel=2, matrix=True, shift=True)._replace(across=True)
+    compare(backend, votes, [draw_pass(votes, ()), draw_pass(votes, Pass._fields)])
+
+
 def test_more_passes_than_slots(backend):
     votes = draw_votes(3, 4, 2, 3, 5)
     compare(backend, votes, [draw_pass(votes, EM if n % 3 else ()) for n in range(14)])

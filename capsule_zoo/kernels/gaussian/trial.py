@@ -1,7 +1,6 @@
 """The self-check of the Gaussian sweep."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,26 +11,23 @@ from capsule_zoo.kernels.trial import CHECKED_MATRICES, Matrices, relative_error
 from capsule_zoo.kernels.triton_sweep import size_to_loop
 from capsule_zoo.kernels.votes import Votes
 
+Form = tuple[Matrices, int]
+"""The shape of one child's weights, and the size of a pose: a square if it is a matrix."""
 
-class Form(NamedTuple):
-    """The shape of one child's weights, and the size of a pose: a square if it is a matrix."""
-
-    matrices: Matrices
-    in_dim: int
-
-
-CHECKED_FORMS = (*(Form(each, each[2]) for each in CHECKED_MATRICES), Form((16, 4, 4), 16))
+CHECKED_FORMS = (*((each, each[2]) for each in CHECKED_MATRICES), ((16, 4, 4), 16))
 
 _WINDOWS, _CELLS = ((0, 1), (1, 2), (2, 3)), 4
 
 
-def self_check(backend: str, device: torch.device, forms: Sequence[Form] = CHECKED_FORMS) -> float:
+def self_check(
+    backend: str, device: torch.device, dtype: torch.dtype, forms: Sequence[Form] = CHECKED_FORMS
+) -> float:
     """Return a backend's worst error in any moment or gradient, against float64 on the CPU."""
     actual: list[Tensor] = []
     expected: list[Tensor] = []
     for form in forms:
         for has_windows in (False, True):
-            actual += _run(form, has_windows, backend, device, torch.float32)
+            actual += _run(form, has_windows, backend, device, dtype)
             expected += _run(form, has_windows, "torch", torch.device("cpu"), torch.float64)
     return relative_error(actual, expected)
 
@@ -46,16 +42,17 @@ def _run(
         values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
         return (spread * values).to(device, dtype).requires_grad_()
 
-    rows, children = size_to_loop(form.matrices, torch.float32)
-    spread = 1 / form.matrices[2] ** 0.5
+    matrices, in_dim = form
+    rows, children = size_to_loop(matrices, torch.float32)
+    spread = 1 / matrices[2] ** 0.5
     if has_windows:
-        poses = draw(2, children * _CELLS, form.in_dim)
-        weight = draw(2 * children, *form.matrices, spread=spread)
+        poses = draw(2, children * _CELLS, in_dim)
+        weight = draw(2 * children, *matrices, spread=spread)
         votes = Votes(poses, weight, None, torch.tensor(_WINDOWS, device=device), across=True)
         votes = votes._replace(shift=draw(*votes.sizes[1:]))
     else:
-        poses = draw(rows, children, form.in_dim)
-        votes = Votes(poses, draw(children, *form.matrices, spread=spread))
+        poses = draw(rows, children, in_dim)
+        votes = Votes(poses, draw(children, *matrices, spread=spread))
     spread = 1 / votes.sizes[3] ** 0.5
     fields = [draw(*shape, spread=spread) for shape in Pass.shapes(votes).values()]
     with torch.enable_grad():

@@ -17,7 +17,7 @@ from capsule_zoo.kernels.votes import Votes
 
 
 class _Quadratic(NamedTuple):
-    """``<e, slope + curve * e / 2>`` for ``e = vote - centre``. Each is (rows, parents, out_dim)."""
+    """``<e, slope + curve * e / 2>`` for ``e = vote - centre``, for each row and parent."""
 
     centre: Tensor
     slope: Tensor
