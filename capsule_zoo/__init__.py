@@ -28,9 +28,11 @@ if TYPE_CHECKING:
     from capsule_zoo.estimator.classifier import CapsuleClassifier as CapsuleClassifier
     from capsule_zoo.estimator.splitter import SpatialBlockSplit as SpatialBlockSplit
     from capsule_zoo.kernels import Sweep as Sweep
+    from capsule_zoo.layers.calibration import calibrate as calibrate
     from capsule_zoo.layers.conv import ConvCapsules as ConvCapsules
     from capsule_zoo.layers.dense import DenseCapsules as DenseCapsules
     from capsule_zoo.layers.primary import PrimaryCapsules as PrimaryCapsules
+    from capsule_zoo.layers.residual import ResidualCapsules as ResidualCapsules
     from capsule_zoo.maps.refiner import Refiner as Refiner
     from capsule_zoo.models.assembly import create_model as create_model
     from capsule_zoo.models.model import Model as Model

@@ -59,6 +59,10 @@ class Model(nn.Module):
         """Classify a batch. ``labels`` only choose what a decoder rebuilds in training."""
         raise NotImplementedError(f"{type(self).__name__} must define forward(inputs, labels).")
 
+    def list_format_1_rate_factors(self) -> dict[str, float]:
+        """Return the ``rate_factors`` of a checkpoint that is too old to hold its own."""
+        return self.rate_factors
+
     def check_inputs(self, inputs: Tensor) -> None:
         """Refuse a batch whose samples are not shaped ``input_shape``."""
         require_input_shape(inputs, self.input_shape)

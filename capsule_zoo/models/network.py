@@ -1,5 +1,6 @@
 """The common form of capsule models: front end, primary capsules, capsule layers, decoder."""
 
+from collections import OrderedDict
 from collections.abc import Sequence
 
 import torch
@@ -8,15 +9,18 @@ from torch import Tensor, nn
 
 from capsule_zoo.contracts import Capsules, Decoder, Frontend, InputShape, Output
 from capsule_zoo.functional import class_mask, has_class_columns
+from capsule_zoo.layers.calibration import calibrate
 from capsule_zoo.layers.conv import ConvCapsules
 from capsule_zoo.layers.primary import PrimaryCapsules
+from capsule_zoo.layers.residual import ResidualCapsules
 from capsule_zoo.layers.routed import RoutedLayer
 from capsule_zoo.models.model import Model
 from capsule_zoo.models.parts import Parts
-from capsule_zoo.models.stack import build_stack, calibrate_weights
+from capsule_zoo.models.stack import build_stack
 
 # Votes routed at once while scanning, so that routings that store them stay within memory.
 _SCAN_VOTES = 1 << 23
+_CALIBRATION_SAMPLES = 4
 
 
 class CapsuleNetwork(Model):
@@ -35,17 +39,28 @@ class CapsuleNetwork(Model):
         parts: Parts,
         frontend: Frontend,
         primary: PrimaryCapsules,
-        layers: Sequence[RoutedLayer],
+        layers: Sequence[RoutedLayer | ResidualCapsules],
     ) -> None:
         super().__init__(input_shape, num_classes, parts)
-        dim = layers[-1].shape.out_dim
         self.frontend = frontend
         self.primary = primary
         self.layers = nn.Sequential(*layers)
-        self.head = None if layers[-1].bounded else nn.Linear(dim, 1)
+        *hidden, classes = self._list_routed_layers()
+        dim = classes.shape.out_dim
+        self.head = None if classes.bounded else nn.Linear(dim, 1)
         self.decoder: Decoder = parts["decoder"].build(num_classes, dim, input_shape)
-        if len(layers) > 1:
-            calibrate_weights(input_shape, frontend, primary, layers)
+        self._measured: dict[str, float] = {}
+        if hidden and not classes.weight.is_meta:
+            parts_in_order = OrderedDict(frontend=frontend, primary=primary, layers=self.layers)
+            noise = torch.rand(_CALIBRATION_SAMPLES, *input_shape)
+            self._measured = calibrate(nn.Sequential(parts_in_order), noise)
+        self.rate_factors |= self._measured
+
+    def _list_routed_layers(self) -> list[RoutedLayer]:
+        return [layer for layer in self.layers.modules() if isinstance(layer, RoutedLayer)]
+
+    def list_format_1_rate_factors(self) -> dict[str, float]:
+        return dict(self.rate_factors.items() - self._measured.items())
 
     def forward(self, inputs: Tensor, labels: Tensor | None = None) -> Output:
         self.check_inputs(inputs)
@@ -89,8 +104,9 @@ class CapsuleNetwork(Model):
         activations = self._view_windows(field.activation[0, :, None], field.grid, rows, cols)
         grid = (poses.shape[3], poses.shape[4])
         # No convolutional layer has many more positions than the primary capsules.
-        positions = grid[0] * grid[1] if isinstance(self.layers[0], ConvCapsules) else 1
-        shapes = [layer.shape for layer in self.layers if isinstance(layer, RoutedLayer)]
+        layers = self._list_routed_layers()
+        positions = grid[0] * grid[1] if isinstance(layers[0], ConvCapsules) else 1
+        shapes = [layer.shape for layer in layers]
         votes = positions * max(s.in_capsules * s.out_capsules * s.out_dim for s in shapes)
         step = max(1, _SCAN_VOTES // (votes * cols))
         scores = []

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,12 +14,8 @@ from capsule_zoo.images import Batch, ImageData, ImageSet
 from capsule_zoo.images.samples import crop_randomly
 from capsule_zoo_datasets.download import CLASSES, DownloadedDataset
 from capsule_zoo_datasets.idx import explain_damage, read_array, read_labelled
+from capsule_zoo_datasets.viewpoints import VIEWPOINTS, Viewpoint, divide_by_viewpoint
 
-# The column of the info file, the codes that it may hold, and those to train on.
-_VIEWPOINTS = {
-    "elevation": (1, range(9), (0, 1, 2)),
-    "azimuth": (2, range(0, 36, 2), (30, 32, 34, 0, 2, 4)),
-}
 _CROP = 32
 _CENTRE = slice(8, 8 + _CROP)
 _DEVIATIONS_TO_WHITE = 6
@@ -36,27 +32,28 @@ class SmallNORB(DownloadedDataset):
     Args:
         novel: Train on a third of the azimuths or elevations only. The test set is then also
             scored in two parts, ``familiar`` and ``novel``.
+        hold_out: With ``novel``, leave one training toy of each kind out, as the set ``held-out``.
     """
 
     name = "smallnorb"
 
     def __init__(
-        self, data_dir: Path | None = None, *, novel: Literal["azimuth", "elevation"] | None = None
+        self, data_dir: Path | None = None, *, novel: Viewpoint | None = None, hold_out: bool = False
     ) -> None:
         super().__init__(data_dir)
-        self.novel = novel
+        self.novel, self.hold_out = novel, hold_out
 
     def load(self) -> ImageData:
         paths = self.fetch()
         train, test = _read_set(*paths[:2]), _read_set(*paths[3:5])
         train.redraw, test.originals = _redraw, None
-        tests = {"test": test}
-        if self.novel is not None:
-            train = train.subset(_is_familiar(paths[2], len(train), self.novel))
-            familiar = _is_familiar(paths[5], len(test), self.novel)
-            tests |= {"familiar": test.subset(familiar), "novel": test.subset(~familiar)}
         names = dict(enumerate(CLASSES[self.name]))
-        return ImageData(train, tests, tuple(names), names, "smallnorb")
+        data = ImageData(train, {"test": test}, tuple(names), names, "smallnorb")
+        if self.novel is None and not self.hold_out:
+            return data
+        train_factors = _read_factors(paths[2], len(train))
+        test_factors = _read_factors(paths[5], len(test))
+        return divide_by_viewpoint(data, train_factors, test_factors, self.novel, self.hold_out)
 
 
 def _read_set(images_path: Path, labels_path: Path) -> ImageSet:
@@ -67,11 +64,12 @@ def _read_set(images_path: Path, labels_path: Path) -> ImageSet:
     return ImageSet(centres.numpy(), labels, originals=halved.numpy())
 
 
-def _is_familiar(path: Path, count: int, viewpoint: str) -> NDArray[Any]:
-    info, (column, codes, trained) = read_array(path), _VIEWPOINTS[viewpoint]
-    if info.shape != (count, 4) or not np.isin(info[:, column], codes).all():
-        raise explain_damage(path, f"it does not hold the {viewpoint} of each of {count:,} pairs")
-    return np.isin(info[:, column], trained)
+def _read_factors(path: Path, count: int) -> NDArray[Any]:
+    info = read_array(path)
+    for name, (column, codes, _) in VIEWPOINTS.items():
+        if info.shape != (count, 4) or not np.isin(info[:, column], codes).all():
+            raise explain_damage(path, f"it does not hold the {name} of each of {count:,} pairs")
+    return info
 
 
 def _standardise(crops: Tensor) -> Tensor:

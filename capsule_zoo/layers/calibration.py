@@ -1,0 +1,125 @@
+"""Start values and learning rates with which signal and gradient survive a stack of capsules.
+
+A squash shrinks short capsules, the usual one quadratically, and a mean of unrelated votes is far
+shorter than one of them. So layers that each start well on their own leave nothing after a few.
+The rules here measure what a routing does, and know none by name.
+"""
+
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor, nn
+
+from capsule_zoo.contracts import Capsules
+from capsule_zoo.functional import length
+from capsule_zoo.layers.primary import PrimaryCapsules
+from capsule_zoo.layers.routed import RoutedLayer, as_capsules
+from capsule_zoo.layers.scaling import favour_one_parent, has_telling_lengths, rescale
+
+# Above a length of one half, the usual squash damps changes of scale and does not square them.
+_HIDDEN_LENGTH = 0.75
+_CLASS_LENGTH = 0.2
+# Couplings that start sharper than this multiply the gradient's noise.
+_SHARPNESS = 0.05
+# The size of weights that an optimiser's usual rate suits.
+_USUAL_SIZE = 0.3
+# A smaller effect of a parameter on its layer is rounding.
+_NO_EFFECT = 3e-4
+_CENTRINGS = 3
+
+
+@torch.no_grad()
+def calibrate(network: nn.Module, inputs: Tensor | Capsules) -> dict[str, float]:
+    """Fit the fresh capsule layers of any module to a few inputs, in the order in which they run.
+
+    Primary and hidden capsules get a length that the squash keeps, and the last layer's a short
+    one. A routing without such lengths gets votes close enough for nearly even couplings, and
+    activations near one half.
+
+    Returns:
+        By parameter name, the multiple of the learning rate that suits its new size.
+    """
+    layers = [m for m in network.modules() if isinstance(m, PrimaryCapsules | RoutedLayer)]
+    factors: dict[Tensor, float] = {}
+
+    def fit(layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        if isinstance(layer, PrimaryCapsules):
+            _scale_primary(layer, arguments[0])
+        elif isinstance(layer, RoutedLayer):
+            children = as_capsules(arguments[0])
+            _scale_votes(layer, children, is_last=layer is layers[-1])
+            _centre_logits(layer, children)
+            factors.update(_measure_rates(layer, children))
+
+    with ExitStack() as stack:
+        for module in network.modules():
+            stack.callback(setattr, module, "training", module.training)
+        for buffer in network.buffers():
+            stack.callback(buffer.copy_, buffer.clone())
+        for layer in layers:
+            stack.enter_context(layer.register_forward_pre_hook(fit))
+        network.train()(inputs)
+    return {name: factors[p] for name, p in network.named_parameters() if p in factors}
+
+
+def _scale_primary(layer: PrimaryCapsules, features: Tensor) -> None:
+    parameters = list(layer.conv.parameters())
+    if has_telling_lengths(layer.squash):
+        rescale(parameters, lambda: length(layer.forward(features).pose), _HIDDEN_LENGTH)
+    else:
+        rescale(parameters, lambda: layer.conv(features).square(), 1.0)
+
+
+def _scale_votes(layer: RoutedLayer, children: Capsules, *, is_last: bool) -> None:
+    if not has_telling_lengths(layer.routing.squash):
+        # First the size that the routing's own start gives to the votes of children of length 1.
+        layer.weight.div_(length(children.pose).square().mean().sqrt())
+        rescale([layer.weight], lambda: _measure_sharpness(layer, children), _SHARPNESS)
+        return
+    if not is_last:
+        favour_one_parent(layer.weight)
+    wanted = _CLASS_LENGTH if is_last else _HIDDEN_LENGTH
+    rescale([layer.weight], lambda: length(layer.forward(children).pose), wanted)
+
+
+def _measure_sharpness(layer: RoutedLayer, children: Capsules) -> Tensor:
+    """Return how far each child's couplings are from even ones, as a divergence in nats."""
+    with layer.recording() as record:
+        layer.forward(children)
+    if record.routed is None or record.routed.couplings is None:
+        return torch.zeros(())
+    shares = record.routed.couplings.clamp(min=1e-12)
+    shares = shares / shares.sum(dim=-1, keepdim=True)
+    return (shares * (shares * shares.shape[-1]).log()).sum(dim=-1)
+
+
+def _centre_logits(layer: RoutedLayer, children: Capsules) -> None:
+    """Take Newton steps towards a mean logit of zero, shared by the routing's own parameters."""
+    parameters = [p for p in layer.routing.parameters() if p.requires_grad]
+    for _ in range(_CENTRINGS if parameters else 0):
+        with torch.enable_grad():
+            logits = layer.forward(children).logits
+            if logits is None or not logits.requires_grad or abs(offset := logits.mean()) < 0.1:
+                return
+            slopes = torch.autograd.grad(offset, parameters, materialize_grads=True)
+        pairs = zip(parameters, slopes, strict=True)
+        movers = [(p, slope.sum()) for p, slope in pairs if abs(slope.sum()) > _NO_EFFECT]
+        for parameter, slope in movers:
+            parameter.sub_(offset / slope / len(movers))
+
+
+def _measure_rates(layer: RoutedLayer, children: Capsules) -> dict[Tensor, float]:
+    """Return rates at which a step of each parameter changes the parents by the same share."""
+    sizes = {layer.weight: float(layer.weight.square().mean().sqrt())}
+    parameters = [p for p in layer.routing.parameters() if p.requires_grad]
+    if parameters and layer.weight.requires_grad:
+        with torch.enable_grad():
+            parents = layer.forward(children)
+            probe = (parents.pose * torch.randn_like(parents.pose)).sum()
+            probe = probe / parents.pose.detach().norm()
+            if (logits := parents.logits) is not None:
+                probe = probe + (logits * torch.randn_like(logits)).sum() / logits.numel() ** 0.5
+            slopes = torch.autograd.grad(probe, parameters, materialize_grads=True)
+        effects = {p: float(slope.norm()) for p, slope in zip(parameters, slopes, strict=True)}
+        sizes |= {p: 1 / effect for p, effect in effects.items() if effect > _NO_EFFECT}
+    return {parameter: size / _USUAL_SIZE for parameter, size in sizes.items() if size > 0}

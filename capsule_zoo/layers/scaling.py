@@ -1,0 +1,73 @@
+"""Finding the size of a layer's first transforms by trying its routing."""
+
+import copy
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from capsule_zoo.contracts import Capsules, Compete, Routing, Squash
+from capsule_zoo.functional import length
+
+_CHILD_LENGTH = 0.5
+# The usual squash squares what is shorter than one half, so its parents need some room above that.
+_SQUASHED_LENGTH = 0.75
+_OTHER_PARENTS = 0.1
+_OCTAVES, _HALVINGS = 16.0, 9
+_PARENTS_TRIED = 64
+
+
+def has_telling_lengths(squash: nn.Module) -> bool:
+    """Whether a routing with this squash says by a capsule's length how active it is."""
+    return isinstance(squash, Squash) and squash.bounded
+
+
+def rescale(tensors: Sequence[Tensor], measure: Callable[[], Tensor], wanted: float) -> None:
+    """Scale the tensors until a measure that rises with them has the wanted mean, if it can."""
+    starts = [tensor.clone() for tensor in tensors]
+
+    def apply(octaves: float) -> None:
+        for tensor, start in zip(tensors, starts, strict=True):
+            tensor.copy_(start * 2**octaves)
+
+    low, high = -_OCTAVES, _OCTAVES
+    for _ in range(_HALVINGS):
+        apply(middle := (low + high) / 2)
+        low, high = (middle, high) if measure().mean() < wanted else (low, middle)
+    apply(0 if low == -_OCTAVES or high == _OCTAVES else (low + high) / 2)
+
+
+def favour_one_parent(weight: Tensor) -> None:
+    """Shrink each child's transforms for all parents but one, dealt out in turn.
+
+    Long parents need long votes. Were all of a child's equally long, agreement would choose among
+    them by chance, and each layer would triple the gradient.
+    """
+    children, parents = (torch.arange(size, device=weight.device) for size in weight.shape[:2])
+    turn = min(len(children), len(parents))
+    others = children[:, None] % turn != parents % turn
+    if others.any():
+        share = (weight[others].square().mean() / weight[~others].square().mean()).sqrt()
+        weight[others] *= _OTHER_PARENTS / share.nan_to_num(1.0).clamp(min=_OTHER_PARENTS)
+
+
+@torch.no_grad()
+def keep_length(weight: Tensor, routing: Routing, compete: Compete) -> None:
+    """Scale fresh transforms so that unrelated children give parents no shorter than they are."""
+    children, in_dim, parents, out_dim = routing.shape
+    trial, samples = copy.deepcopy(routing), max(2, _PARENTS_TRIED // parents)
+    directions = F.normalize(weight.new_empty(samples, children, in_dim).normal_(), dim=-1)
+    inputs = Capsules(_CHILD_LENGTH * directions, _CHILD_LENGTH * length(directions))
+    noise = weight.new_empty(samples, children, parents, out_dim).normal_()
+
+    def measure_length(factor: float = 1.0) -> Tensor:
+        spread = _CHILD_LENGTH * (weight.square().sum(dim=-1).mean(dim=-1) / in_dim).sqrt()
+        spread = spread.repeat_interleave(children // len(weight), dim=0)
+        return length(trial(factor * spread[..., None] * noise, inputs, compete).pose)
+
+    if has_telling_lengths(routing.squash):
+        favour_one_parent(weight)
+        rescale([weight], measure_length, _SQUASHED_LENGTH)
+    elif measure_length(2).mean() > 1.5 * measure_length().mean():  # Else it normalises its poses.
+        rescale([weight], measure_length, _CHILD_LENGTH)
