@@ -21,8 +21,9 @@ _HIDDEN_LENGTH = 0.75
 _CLASS_LENGTH = 0.2
 # Couplings that start sharper than this multiply the gradient's noise.
 _SHARPNESS = 0.05
-# The size of weights that an optimiser's usual rate suits.
-_USUAL_SIZE = 0.3
+# The size of transforms that a usual rate suits, and of a routing's own parameters. Those take
+# smaller steps, as theirs tend to add up over all the children.
+_USUAL_TRANSFORM, _USUAL_PARAMETER = 0.06, 0.3
 # A smaller effect of a parameter on its layer is rounding.
 _NO_EFFECT = 3e-4
 _CENTRINGS = 3
@@ -110,7 +111,9 @@ def _centre_logits(layer: RoutedLayer, children: Capsules) -> None:
 
 def _measure_rates(layer: RoutedLayer, children: Capsules) -> dict[Tensor, float]:
     """Return rates at which a step of each parameter changes the parents by the same share."""
-    sizes = {layer.weight: float(layer.weight.square().mean().sqrt())}
+    factors: dict[Tensor, float] = {}
+    if size := float(layer.weight.square().mean().sqrt()):
+        factors[layer.weight] = size / _USUAL_TRANSFORM
     parameters = [p for p in layer.routing.parameters() if p.requires_grad]
     if parameters and layer.weight.requires_grad:
         with torch.enable_grad():
@@ -120,6 +123,7 @@ def _measure_rates(layer: RoutedLayer, children: Capsules) -> dict[Tensor, float
             if (logits := parents.logits) is not None:
                 probe = probe + (logits * torch.randn_like(logits)).sum() / logits.numel() ** 0.5
             slopes = torch.autograd.grad(probe, parameters, materialize_grads=True)
-        effects = {p: float(slope.norm()) for p, slope in zip(parameters, slopes, strict=True)}
-        sizes |= {p: 1 / effect for p, effect in effects.items() if effect > _NO_EFFECT}
-    return {parameter: size / _USUAL_SIZE for parameter, size in sizes.items() if size > 0}
+        for parameter, slope in zip(parameters, slopes, strict=True):
+            if (effect := float(slope.norm())) > _NO_EFFECT:
+                factors[parameter] = 1 / (effect * _USUAL_PARAMETER)
+    return factors

@@ -66,6 +66,7 @@ class ConvCapsules(RoutedLayer):
         *,
         dilation: Sizes = 1,
         matrix: bool = False,
+        rescale: bool = True,
     ) -> None:
         if in_types < 1:
             raise InputError(f"in_types must be at least 1, but got {in_types}.")
@@ -74,7 +75,7 @@ class ConvCapsules(RoutedLayer):
         super().__init__(shape, routing, squash, backend, matrix=matrix)
         self.in_types, self.kernel_size, self.windows = in_types, kernel_size, windows
         self.stride, self.padding, self.dilation = stride, padding, dilation
-        self.weight = self._new_weight(shape.in_capsules)
+        self.weight = self._new_weight(shape.in_capsules, rescale=rescale)
 
     def output_grid(self, rows: int, cols: int) -> tuple[int, int]:
         """Return the rows and columns of parents that a grid of children of this size gives."""

@@ -29,6 +29,8 @@ class DenseCapsules(RoutedLayer):
             children of a type then share their transforms, and ``weight`` has a row per type.
         coordinates: Add each child's column and row on ``grid``, scaled to (0, 1), to its votes:
             to the top two entries of a matrix's last column, or the first two of a vector.
+        rescale: Start the transforms so that children of length 0.5 or more give parents as long,
+            as a stack needs. False keeps what the routing's ``init_weight`` gives.
     """
 
     def __init__(
@@ -44,6 +46,7 @@ class DenseCapsules(RoutedLayer):
         matrix: bool = False,
         grid: tuple[int, int] | None = None,
         coordinates: bool = False,
+        rescale: bool = True,
     ) -> None:
         shape = RoutingShape(in_capsules, in_dim, out_capsules, out_dim)
         super().__init__(shape, routing, squash, backend, matrix=matrix)
@@ -58,7 +61,7 @@ class DenseCapsules(RoutedLayer):
                 f"got grid={grid} and {out_dim}."
             )
         self.grid, self.coordinates = None if grid is None else (grid[0], grid[1]), coordinates
-        self.weight = self._new_weight(in_capsules // math.prod(grid or ()))
+        self.weight = self._new_weight(in_capsules // math.prod(grid or ()), rescale=rescale)
 
     def forward(self, inputs: Tensor | Capsules) -> Capsules:
         """Route ``(batch, in_capsules, in_dim)`` poses, or Capsules, to the parents."""

@@ -13,6 +13,7 @@ from capsule_zoo.contracts import Capsules, Compete, Routed, Routing, RoutingSha
 from capsule_zoo.functional import length, normalise
 from capsule_zoo.kernels import Sweep, choose_backend, require_backend
 from capsule_zoo.kernels.votes import Votes
+from capsule_zoo.layers.scaling import keep_length
 from capsule_zoo.registry import default_name
 from capsule_zoo.registry.components import Component, Spec, as_section, resolve
 
@@ -70,12 +71,14 @@ class RoutedLayer(nn.Module):
                 f"own, so it cannot run on the '{backend}' backend. Use 'auto' or 'reference'."
             )
 
-    def _new_weight(self, children: int) -> nn.Parameter:
+    def _new_weight(self, children: int, *, rescale: bool) -> nn.Parameter:
         _, in_dim, parents, out_dim = self.shape
         transform = (math.isqrt(in_dim),) * 2 if self.matrix else (out_dim, in_dim)
         weight = nn.Parameter(torch.empty(children, parents, *transform))
         with torch.no_grad():
             self.routing.init_weight(weight)
+            if rescale and not weight.is_meta:
+                keep_length(weight, self.routing, compete_locally)
         return weight
 
     @contextmanager

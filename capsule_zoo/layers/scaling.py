@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from capsule_zoo.contracts import Capsules, Compete, Routing, Squash
-from capsule_zoo.functional import length
+from capsule_zoo.functional import length, widened
 
 _CHILD_LENGTH = 0.5
 # The usual squash squares what is shorter than one half, so its parents need some room above that.
@@ -39,7 +39,7 @@ def rescale(tensors: Sequence[Tensor], measure: Callable[[], Tensor], wanted: fl
 
 
 def favour_one_parent(weight: Tensor) -> None:
-    """Shrink each child's transforms for all parents but one, dealt out in turn.
+    """Give each child one parent, in turn: an orthogonal transform for it, and small ones besides.
 
     Long parents need long votes. Were all of a child's equally long, agreement would choose among
     them by chance, and each layer would triple the gradient.
@@ -47,6 +47,8 @@ def favour_one_parent(weight: Tensor) -> None:
     children, parents = (torch.arange(size, device=weight.device) for size in weight.shape[:2])
     turn = min(len(children), len(parents))
     others = children[:, None] % turn != parents % turn
+    left, spectrum, right = torch.linalg.svd(widened(weight[~others]), full_matrices=False)
+    weight[~others] = (left @ right * spectrum.square().mean().sqrt()).to(weight.dtype)
     if others.any():
         share = (weight[others].square().mean() / weight[~others].square().mean()).sqrt()
         weight[others] *= _OTHER_PARENTS / share.nan_to_num(1.0).clamp(min=_OTHER_PARENTS)

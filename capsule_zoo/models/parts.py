@@ -25,9 +25,10 @@ class Parts:
 
     @property
     def layer_options(self) -> dict[str, Any]:
-        """The ``routing``, ``squash`` and ``backend`` arguments of a capsule layer."""
+        """The arguments of a model's capsule layer. A stack is rescaled later, as a whole."""
         squash = self.components.get("squash")
-        return {"routing": self["routing"], "squash": squash, "backend": self.backend}
+        routing = self["routing"]
+        return {"routing": routing, "squash": squash, "backend": self.backend, "rescale": False}
 
     @property
     def primary_squash(self) -> Component:

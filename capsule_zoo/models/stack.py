@@ -16,6 +16,8 @@ from capsule_zoo.models.parts import Parts
 from capsule_zoo.registry.components import Component, Spec, resolve
 from capsule_zoo.registry.options import settings_from
 
+_WINDOW_OPTIONS = ("kernel_size", "stride", "padding", "dilation")
+
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSettings:
@@ -24,9 +26,10 @@ class LayerSettings:
     kind: Literal["conv", "dense"]
     types: int
     dim: int | None = None
-    kernel_size: int | None = None
-    stride: int | None = None
-    padding: int | None = None
+    kernel_size: int | tuple[int, int] | None = None
+    stride: int | tuple[int, int] | None = None
+    padding: int | tuple[int, int] | Literal["same", "valid"] | None = None
+    dilation: int | tuple[int, int] | None = None
     routing: Any = None
     squash: Any = None
     residual: bool = False
@@ -90,7 +93,7 @@ def _build_layer(
         options["squash"] = _replace_part(options["squash"], settings.squash)
     types, dim = children
     out_dim = dim if settings.dim is None else settings.dim
-    window = {name: getattr(settings, name) for name in ("kernel_size", "stride", "padding")}
+    window = {name: getattr(settings, name) for name in _WINDOW_OPTIONS}
     window = {name: value for name, value in window.items() if value is not None}
     if settings.kind == "dense":
         if window:

@@ -106,12 +106,17 @@ def write_comparison_report(path: StrPath, summary: Summary) -> None:
 def as_markdown(summary: Summary) -> str:
     """Return the tables, the verdict and the command."""
     summary, parts = _hide_folders(summary), []
-    for title, header, rows, words in list_tables(summary):
-        rule = ["---"] * words + ["---:"] * (len(header) - words)
-        lines = [f"| {' | '.join(map(_escape, row))} |" for row in (header, rule, *rows)]
-        parts += [f"## {title}", "\n".join(lines)]
+    for table in list_tables(summary):
+        parts += [f"## {table.title}", format_markdown(table)]
     parts += [_escape(summary["verdict"]), f"    {summary['command']}\n"]
     return "\n\n".join(filter(None, parts))
+
+
+def format_markdown(table: Table) -> str:
+    """Return a table's cells, with the figures aligned to the right."""
+    _, header, rows, words = table
+    rule = ["---"] * words + ["---:"] * (len(header) - words)
+    return "\n".join(f"| {' | '.join(map(_escape, row))} |" for row in (header, rule, *rows))
 
 
 def as_csv(summary: Summary) -> str:

@@ -33,6 +33,7 @@ def write_checkpoint(plan: Plan, folder: Path, fingerprint: str, state: State) -
     """Replace the checkpoint, and bring history.csv up to date."""
     features = add_prefix("preprocessor", plan.job.classifier.preprocessor.state_dict())
     header = {"facts": state.facts, "data": fingerprint, "layout": _describe_layout(plan.job.world)}
+    header["rate_factors"] = plan.job.classifier.network.rate_factors
     write_tensors(folder / files.CHECKPOINT, state.tensors | features, header)
     files.write_history(folder, state.facts["history"])
 
@@ -109,6 +110,9 @@ def restore_run(plan: Plan, folder: Path) -> State | None:
         layout = "{device}, in {processes} process(es) of {threads} thread(s)".format(**began)
         notice(f"The run began on {layout}, so it will not repeat an unbroken one exactly.")
     classifier.preprocessor.load_state_dict(take_prefixed("preprocessor", tensors))
+    # The optimiser's moments are stored in the order of the groups that these factors make.
+    network = classifier.network
+    network.rate_factors = header.get("rate_factors", network.list_format_1_rate_factors())
     return State(tensors, header["facts"])
 
 

@@ -3,11 +3,11 @@
 import typer
 
 import capsule_zoo
-from capsule_zoo_cli.commands import accuracy, components, data, machine, runs
+from capsule_zoo_cli.commands import accuracy, components, data, machine, runs, studies
 from capsule_zoo_cli.console import say
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="markdown")
-for topic in (runs, accuracy, data, components, machine):
+for topic in (runs, studies, accuracy, data, components, machine):
     app.registered_commands += topic.commands.registered
 
 

@@ -38,7 +38,11 @@ class SmallNORB(DownloadedDataset):
     name = "smallnorb"
 
     def __init__(
-        self, data_dir: Path | None = None, *, novel: Viewpoint | None = None, hold_out: bool = False
+        self,
+        data_dir: Path | None = None,
+        *,
+        novel: Viewpoint | None = None,
+        hold_out: bool = False,
     ) -> None:
         super().__init__(data_dir)
         self.novel, self.hold_out = novel, hold_out

@@ -13,8 +13,8 @@ Viewpoint = Literal["azimuth", "elevation"]
 
 # The column of smallNORB's info file, the codes that it may hold, and those to train on.
 VIEWPOINTS = {
-    "elevation": (1, range(9), (0, 1, 2)),
     "azimuth": (2, range(0, 36, 2), (30, 32, 34, 0, 2, 4)),
+    "elevation": (1, range(9), (0, 1, 2)),
 }
 _HOLD_OUT_EVERY = 5
 
@@ -29,7 +29,9 @@ def divide_by_viewpoint(
     """Train on familiar views only, and add the sets ``familiar``, ``novel`` and ``held-out``."""
     if novel is None:
         if hold_out:
-            raise InputError("dataset.hold_out needs dataset.novel. Add --set dataset.novel=azimuth")
+            raise InputError(
+                "dataset.hold_out needs dataset.novel. Add --set dataset.novel=azimuth"
+            )
         return data
     column, _, codes = VIEWPOINTS[novel]
     trained, familiar = (np.isin(each[:, column], codes) for each in (train_factors, test_factors))

@@ -1,11 +1,16 @@
 import json
 import re
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import capsule_zoo as cz
+from capsule_zoo.models.model import scan_matches_forward
+from capsule_zoo.runs.saved import read_tensors, write_tensors
+from capsule_zoo_plugins.model.original_capsnet import OriginalCapsNet
 
 SMALL = {
     "input_shape": (1, 12, 12),
@@ -98,9 +103,56 @@ def test_a_layer_may_have_its_own_routing_squash_and_options():
         ([CONV | {"routing": "en"}], r"layers\[0\].*Did you mean 'em'"),
         ([CONV | {"routing": "em", "squash": "tanh"}], "uses no squash"),
         ([CONV, CONV, CONV], "too small.*Use at least 16x16"),
+        ([CONV | {"residual": True}], r"layers\[0\]: a residual.*4x5x5x8 becomes 4x3x3x8"),
         (["conv"], "mapping"),
     ],
 )
 def test_a_faulty_layer_is_named(layers, message):
     with pytest.raises(cz.InputError, match=message):
         stacked(*layers)
+
+
+def test_a_convolution_takes_pairs_dilation_and_a_residual_connection():
+    wide = CONV | {"kernel_size": [3, 1], "dilation": 2, "padding": "same", "residual": True}
+    model = stacked(wide, CONV | {"stride": [1, 2]}).eval()
+    assert isinstance(model.layers[0], cz.ResidualCapsules)
+    assert model.layers[-1].shape.in_capsules == 4 * 3 * 2
+    assert scan_matches_forward(model, torch.device("cpu"))
+
+
+def test_a_stack_resumes_from_a_checkpoint_that_holds_no_rate_factors(tmp_path):
+    """As those of format 1, whose moments are in the order of the parameters' old groups."""
+
+    class Release(OriginalCapsNet):
+        def __init__(self, input_shape, num_classes, parts):
+            super().__init__(input_shape, num_classes, parts, **sizes)
+            if is_old:
+                self.rate_factors.clear()
+
+    def interrupt(stage, done, total, note=""):
+        if stage == "Training" and done == 3:
+            raise KeyboardInterrupt
+
+    sizes, is_old = {"primary_types": 2, "primary_kernel": 2, "layers": [DENSE]}, True
+    images = np.random.default_rng(0).integers(0, 256, (20, 8, 8), "uint8")
+    np.savez(tmp_path / "images.npz", images=images, labels=np.arange(20) % 2)
+    arguments = {"frontend": SMALL["frontend"], "decoder": "none", "epochs": 2, "batch_size": 8}
+    train = partial(cz.train, tmp_path / "images.npz", model=Release, **arguments)
+    whole = train(out=tmp_path / "whole")
+    with pytest.raises(KeyboardInterrupt):
+        train(out=tmp_path / "cut", progress=interrupt)
+    tensors, header = read_tensors(path := tmp_path / "cut" / "checkpoint.safetensors")
+    del header["rate_factors"]
+    write_tensors(path, tensors, header)
+    is_old = False
+    resumed = cz.train(resume=tmp_path / "cut")
+    torch.testing.assert_close(cz.load(resumed).state_dict(), cz.load(whole).state_dict())
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("routing", cz.list_components("routing"))
+def test_six_capsule_layers_learn_digits_by_the_default_recipe(routing, tmp_path):
+    model = {"name": "original-capsnet", "layers": [DENSE | {"types": 16}] * 5, "primary_types": 16}
+    parts = {"frontend": {"channels": 128}, "decoder": "none", "routing": routing}
+    result = cz.train("digits", model=model, out=tmp_path / "run", **parts)
+    assert result.metrics["test"]["overall_accuracy"] > 0.95

@@ -143,6 +143,11 @@ class HiddenCouplings(SoundRouting):
         return cz.Routed(pose, length(pose))
 
 
+class FadesInAStack(SoundRouting):
+    def forward(self, votes, inputs, compete):
+        return super().forward(0.1 * votes + 0.9 * votes.detach(), inputs, compete)
+
+
 class WrongFastPath(SoundRouting):
     def route(self, sweep, inputs):
         # sweep(None) divides by the parents, and the mean in forward by the children.

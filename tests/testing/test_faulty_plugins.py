@@ -69,6 +69,7 @@ LIMITATIONS = [
     (faulty.GoesThroughNumPy, "half-precision", "--precision bf16"),
     (faulty.NeedsLogits, "without-logits", "It needs output.logits"),
     (faulty.HiddenCouplings, "couplings", "returns no couplings"),
+    (faulty.FadesInAStack, "stack", "a deep stack will hardly learn"),
     (faulty.OverflowsInFloat16, "float16-range", "--precision fp16"),
     (faulty.OneObjectOnly, "several-objects", "(batch, objects)"),
 ]

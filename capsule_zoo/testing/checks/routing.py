@@ -1,5 +1,7 @@
 """The checks of a routing."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -7,6 +9,7 @@ from capsule_zoo.contracts import Capsules, Routed
 from capsule_zoo.functional import length
 from capsule_zoo.kernels.backends import find_obstacle
 from capsule_zoo.layers.agreement import Results, add_gradients, compare_methods, run_backend
+from capsule_zoo.layers.calibration import calibrate
 from capsule_zoo.layers.conv import ConvCapsules
 from capsule_zoo.layers.dense import DenseCapsules
 from capsule_zoo.layers.routed import compete_locally, has_fast_path
@@ -17,11 +20,13 @@ from capsule_zoo.testing.checks.suite import Finding, attempt, require
 
 # All different, from each other and from the batch sizes, so that swapped axes cannot agree.
 CHILDREN, IN_DIM, PARENTS, OUT_DIM = 11, 4, 5, 6
+# By how much the gradient may grow or shrink through six layers.
+_MOST_GAIN = 100
 
 
 class RoutingChecks(modules.ModuleChecks):
     def build(self) -> DenseCapsules:
-        layer = DenseCapsules(CHILDREN, IN_DIM, PARENTS, OUT_DIM, self.component)
+        layer = DenseCapsules(CHILDREN, IN_DIM, PARENTS, OUT_DIM, self.component, rescale=False)
         # Votes long enough to agree: on those that training starts with, routing does little.
         nn.init.normal_(layer.weight)
         return layer
@@ -93,6 +98,27 @@ class RoutingChecks(modules.ModuleChecks):
             require_finite(add_gradients(results, layer, {"input": poses}))
         otherwise = "It declares competition = 'positions' but never calls compete."
         require(record.passes or self.component.cls.competition == "window", otherwise)
+
+    @torch.enable_grad()
+    def check_stack(self) -> None:
+        options: dict[str, Any] = {"routing": self.component, "rescale": False}
+        stack = nn.Sequential(
+            *(ConvCapsules(4, 8, 4, 8, padding=1, **options) for _ in range(2)),
+            *(DenseCapsules(children, 8, 8, 8, **options) for children in (4 * 2 * 2, 8, 8, 8)),
+        )
+        poses = (0.25 * torch.randn(8, 4, 2, 2, 8)).requires_grad_()
+        with attempt("It fails in a stack of six layers."):
+            calibrate(stack, poses)
+            last = stack(poses).pose
+            (slope,) = torch.autograd.grad(last, poses, torch.randn_like(last))
+        gain = float(slope.norm() * poses.detach().square().mean().sqrt() / last.detach().norm())
+        require(
+            1 / _MOST_GAIN < gain < _MOST_GAIN,
+            f"Six layers multiply a relative change of their input by {gain:.1g}, so a deep stack "
+            "will hardly learn. Couplings should be nearly even while the votes are short, and "
+            "poses should follow the votes.",
+            "warning",
+        )
 
     def check_fast_path(self) -> None:
         cls = self.component.cls

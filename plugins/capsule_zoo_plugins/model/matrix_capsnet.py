@@ -23,8 +23,6 @@ class MatrixCapsNet(CapsuleNetwork):
     defaults = {"frontend": "conv", "routing": "em", "decoder": "none", "loss": "spread"}
     presets = {
         "frontend": {"conv": {"channels": (64,), "kernel_size": (5,), "stride": (2,)}},
-        # The coordinates that are added to the class votes vary by about this much.
-        "routing": {"em": {"variance_floor": 0.05}},
     }
     default_input_shape = (1, 32, 32)
     default_num_classes = 5

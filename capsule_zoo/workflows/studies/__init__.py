@@ -1,0 +1,1 @@
+"""Experiments with a fixed protocol, each of which ends in a table for a paper."""
