@@ -84,7 +84,9 @@ def layer_case(name: str, batch: int, device: torch.device) -> Case:
         if backend in (BASELINE, COMPILED):
             route = _compile_for(backend, trial.route)
             return _make_contender(lambda: route(*leaves, "reference"), leaves, upstream)
-        layer = DenseCapsules(children, in_dim, parents, out_dim, backend=backend).to(device)
+        layer = DenseCapsules(
+            children, in_dim, parents, out_dim, backend=backend, rescale=False
+        ).to(device)
         layer.weight = leaves[1]
         return _make_contender(lambda: layer(poses).pose, leaves, upstream, [layer])
 
@@ -101,7 +103,9 @@ def routing_case(name: str, batch: int, device: torch.device) -> Case:
 
     def build(backend: str) -> Contender:
         where = "reference" if backend in (BASELINE, COMPILED) else backend
-        layer = DenseCapsules(*_ROUTING_SIZES, routing=name, backend=where).to(device)
+        layer = DenseCapsules(*_ROUTING_SIZES, routing=name, backend=where, rescale=False).to(
+            device
+        )
         sizes = (batch, children, parents, out_dim + 1, in_dim)
         poses, _, upstream = trial.random_problem(sizes, device, torch.float32)
         learned = [parameter for parameter in layer.parameters() if parameter.requires_grad]

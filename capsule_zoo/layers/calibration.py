@@ -26,6 +26,7 @@ _SHARPNESS = 0.05
 _USUAL_TRANSFORM, _USUAL_PARAMETER = 0.06, 0.3
 # A smaller effect of a parameter on its layer is rounding.
 _NO_EFFECT = 3e-4
+_FIRST_EFFECT = 0.2
 _CENTRINGS = 3
 
 
@@ -50,7 +51,12 @@ def calibrate(network: nn.Module, inputs: Tensor | Capsules) -> dict[str, float]
             children = as_capsules(arguments[0])
             _scale_votes(layer, children, is_last=layer is layers[-1])
             _centre_logits(layer, children)
-            factors.update(_measure_rates(layer, children))
+            if size := float(layer.weight.square().mean().sqrt()):
+                factors[layer.weight] = size / _USUAL_TRANSFORM
+            for parameter, effect in _measure_effects(layer, children).items():
+                factors[parameter] = 1 / (effect * _USUAL_PARAMETER)
+                if not parameter.any():  # Zeros may cut off the gradient of all the layers below.
+                    parameter.normal_(std=_FIRST_EFFECT / effect)
 
     with ExitStack() as stack:
         for module in network.modules():
@@ -109,21 +115,17 @@ def _centre_logits(layer: RoutedLayer, children: Capsules) -> None:
             parameter.sub_(offset / slope / len(movers))
 
 
-def _measure_rates(layer: RoutedLayer, children: Capsules) -> dict[Tensor, float]:
-    """Return rates at which a step of each parameter changes the parents by the same share."""
-    factors: dict[Tensor, float] = {}
-    if size := float(layer.weight.square().mean().sqrt()):
-        factors[layer.weight] = size / _USUAL_TRANSFORM
+def _measure_effects(layer: RoutedLayer, children: Capsules) -> dict[Tensor, float]:
+    """Return by what share the parents change for noise of 1 on each of a routing's parameters."""
     parameters = [p for p in layer.routing.parameters() if p.requires_grad]
-    if parameters and layer.weight.requires_grad:
-        with torch.enable_grad():
-            parents = layer.forward(children)
-            probe = (parents.pose * torch.randn_like(parents.pose)).sum()
-            probe = probe / parents.pose.detach().norm()
-            if (logits := parents.logits) is not None:
-                probe = probe + (logits * torch.randn_like(logits)).sum() / logits.numel() ** 0.5
-            slopes = torch.autograd.grad(probe, parameters, materialize_grads=True)
-        for parameter, slope in zip(parameters, slopes, strict=True):
-            if (effect := float(slope.norm())) > _NO_EFFECT:
-                factors[parameter] = 1 / (effect * _USUAL_PARAMETER)
-    return factors
+    if not parameters:
+        return {}
+    with torch.enable_grad():
+        parents = layer.forward(children)
+        pose, logits = parents.pose, parents.logits
+        probe = (pose * torch.randn_like(pose)).sum() / pose.detach().norm()
+        if logits is not None:
+            probe = probe + (logits * torch.randn_like(logits)).sum() / logits.numel() ** 0.5
+        slopes = torch.autograd.grad(probe, parameters, materialize_grads=True)
+    effects = {p: float(slope.norm()) for p, slope in zip(parameters, slopes, strict=True)}
+    return {p: effect for p, effect in effects.items() if effect > _NO_EFFECT}

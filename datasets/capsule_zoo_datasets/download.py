@@ -24,6 +24,7 @@ class RemoteFile:
     url: str
     checksum: str
     mirrors: Sequence[str] = ()
+    repacked: Sequence[str] = ()
 
     @property
     def name(self) -> str:
@@ -32,7 +33,7 @@ class RemoteFile:
     def matches(self, path: Path) -> bool:
         """Say whether the file at ``path`` is this one."""
         algorithm, _, expected = self.checksum.partition(":")
-        return pooch.file_hash(str(path), algorithm) == expected
+        return pooch.file_hash(str(path), algorithm) in (expected, *self.repacked)
 
 
 _LISTED = tomllib.loads((Path(__file__).parent / "data" / "downloads.toml").read_text("utf-8"))

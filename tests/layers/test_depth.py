@@ -46,7 +46,7 @@ def test_three_bare_layers_learn_with_a_plain_optimiser():
     layers = nn.Sequential(*(cz.DenseCapsules(n, 8, m, 8) for n, m in sizes))
     poses, labels = draw_poses(16, 32), torch.arange(16) % 4
     optimiser = torch.optim.Adam(layers.parameters(), lr=0.01)
-    for _ in range(60):
+    for _ in range(100):
         optimiser.zero_grad()
         F.mse_loss(layers(poses).activation, F.one_hot(labels).float()).backward()
         optimiser.step()

@@ -10,7 +10,7 @@ from capsule_zoo.reports.studies import Row, Study, write_study
 from capsule_zoo.workflows.studies import routing_table
 from capsule_zoo.workflows.studies.protocol import read_protocol
 from capsule_zoo.workflows.studies.viewpoints import choose_stops
-from support.formats import norb_bytes
+from support.images import norb_bytes
 
 TINY_CAPSULES = ["model.primary_types=2", "model.layers=[]", "frontend.channels=8"]
 
