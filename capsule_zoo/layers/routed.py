@@ -93,7 +93,9 @@ class RoutedLayer(nn.Module):
     def _route(self, votes: Votes, inputs: Capsules) -> Routed:
         """``inputs`` are the children as the routing sees them: a row of votes for each."""
         is_fused = self.fusable and self._recording is None
-        backend = choose_backend(self.backend, *votes.outlines()) if is_fused else "reference"
+        backend = "reference"
+        if is_fused:
+            backend = choose_backend(self.backend, *votes.outlines(), votes)
         if not torch.compiler.is_compiling():
             self.backend_used = backend
         if backend == "reference":

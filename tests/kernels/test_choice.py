@@ -162,6 +162,18 @@ class TestOnAGpu:
         with pytest.raises(cz.InputError, match=f"failed their self-check.*{message}"):
             choose_backend("triton", POSES, WEIGHT)
 
+    def test_the_gaussian_kernels_are_checked_in_the_layers_own_form(self, monkeypatch):
+        sound = gaussian.native.gradients
+
+        def wrong_for_matrices(votes, terms):
+            return [(1 + votes.is_matrix) * each for each in sound(votes, terms)]
+
+        monkeypatch.setattr(gaussian.native, "gradients", wrong_for_matrices)
+        poses = torch.rand(2, 5, 4)
+        cz.DenseCapsules(5, 4, 3, 4, "em", backend="triton")(poses)
+        with pytest.raises(cz.InputError, match="failed their self-check"):
+            cz.DenseCapsules(5, 4, 3, 4, "em", backend="triton", matrix=True)(poses)
+
     @pytest.mark.parametrize(("factor", "expected"), [(1, 1), (2, 0)], ids=["sound", "faulty"])
     def test_a_compiled_first_call_is_checked_too(self, monkeypatch, factor, expected):
         sound = triton_sweep.sum_votes
