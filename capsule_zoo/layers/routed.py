@@ -13,7 +13,7 @@ from capsule_zoo.contracts import Capsules, Compete, Routed, Routing, RoutingSha
 from capsule_zoo.functional import length, normalise
 from capsule_zoo.kernels import Sweep, choose_backend, require_backend
 from capsule_zoo.kernels.votes import Votes
-from capsule_zoo.layers.scaling import keep_length
+from capsule_zoo.layers.scaling import holds_values, keep_length
 from capsule_zoo.registry import default_name
 from capsule_zoo.registry.components import Component, Spec, as_section, resolve
 
@@ -77,7 +77,7 @@ class RoutedLayer(nn.Module):
         weight = nn.Parameter(torch.empty(children, parents, *transform))
         with torch.no_grad():
             self.routing.init_weight(weight)
-            if rescale and not weight.is_meta:
+            if rescale and holds_values(weight):
                 keep_length(weight, self.routing, compete_locally)
         return weight
 

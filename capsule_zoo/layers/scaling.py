@@ -18,6 +18,11 @@ _OCTAVES, _HALVINGS = 16.0, 9
 _PARENTS_TRIED = 64
 
 
+def holds_values(weight: Tensor) -> bool:
+    """Whether a layer can be tried: its weight is neither a meta tensor nor a fake one."""
+    return type(weight) is nn.Parameter and not weight.is_meta
+
+
 def has_telling_lengths(squash: nn.Module) -> bool:
     """Whether a routing with this squash says by a capsule's length how active it is."""
     return isinstance(squash, Squash) and squash.bounded

@@ -14,6 +14,7 @@ from capsule_zoo.layers.conv import ConvCapsules
 from capsule_zoo.layers.primary import PrimaryCapsules
 from capsule_zoo.layers.residual import ResidualCapsules
 from capsule_zoo.layers.routed import RoutedLayer
+from capsule_zoo.layers.scaling import holds_values
 from capsule_zoo.models.model import Model
 from capsule_zoo.models.parts import Parts
 from capsule_zoo.models.stack import build_stack
@@ -50,7 +51,7 @@ class CapsuleNetwork(Model):
         self.head = None if classes.bounded else nn.Linear(dim, 1)
         self.decoder: Decoder = parts["decoder"].build(num_classes, dim, input_shape)
         self._measured: dict[str, float] = {}
-        if hidden and not classes.weight.is_meta:
+        if hidden and holds_values(classes.weight):
             parts_in_order = OrderedDict(frontend=frontend, primary=primary, layers=self.layers)
             noise = torch.rand(_CALIBRATION_SAMPLES, *input_shape)
             self._measured = calibrate(nn.Sequential(parts_in_order), noise)

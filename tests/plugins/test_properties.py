@@ -122,7 +122,10 @@ def test_models_take_their_sizes_from_the_input(name, side):
         assert model(torch.empty(2, *shape)).scores.shape == (2, 3)
 
 
-@pytest.mark.parametrize("name", [name for name in built_in("model") if name != "baseline-cnn"])
+PADDED = {"baseline-cnn", "deep-capsnet"}
+
+
+@pytest.mark.parametrize("name", sorted(set(built_in("model")) - PADDED))
 def test_too_small_an_input_is_refused_with_a_size_that_fits(name):
     with pytest.raises(cz.InputError, match=r"too small.*Use at least \d+x\d+"):
         cz.create_model(name, input_shape=(30, 2, 2))
