@@ -16,8 +16,9 @@ WHITE = (255, 255, 255)
 _FIRST = ((40, 110, 190), (240, 130, 30), (60, 160, 70), (205, 45, 50), (245, 215, 70))
 # Up to this id a class has a colour of its own, whichever other classes a map shows.
 _FIXED_IDS = 24
-# Distances in CIELAB: colours this far apart are told apart, and a shade strays at most so far.
-_DISTINCT, _SHADE = 18, 30
+# Colours this far apart in CIELAB are easily told apart.
+_DISTINCT = 22
+_SHADES = 200
 # By the words of a name; the first that fits counts.
 _CUSTOMARY = {
     "unknown": (60, 60, 60),
@@ -59,17 +60,22 @@ def palette(
     customary = {key: _find_customary(names.get(key, "")) for key in ids if key not in colours}
     if not colours and not any(customary.values()):
         return usual
-    candidates, seen = _list_candidates()
     # Plain names go first, so that "water" has the blue and "turbid water" a shade of it.
     for key in sorted(customary, key=lambda key: (not customary[key], len(names.get(key, "")))):
-        wanted, taken = customary[key] or usual[key], _to_lab(np.array([*colours.values(), WHITE]))
-        place = _to_lab(np.array([wanted]))
-        gap, reach = (_DISTINCT, _SHADE) if customary[key] else (_SHADE, np.inf)
-        if cdist(place, taken[:-1]).min(initial=np.inf) < gap:
-            near = cdist(seen, place)[:, 0] < reach
-            wanted = tuple(candidates[near][cdist(seen[near], taken).min(axis=1).argmax()].tolist())
-        colours[key] = wanted
+        wanted = customary[key]
+        options = _list_shades(wanted) if wanted else [usual[key], *spread]
+        taken = _to_lab(np.array([*colours.values(), (0, 0, 0)]))
+        gaps = cdist(_to_lab(np.array(options)), taken).min(axis=1)
+        # The first that is distinct enough, or else the most distinct.
+        colours[key] = options[gaps.clip(max=_DISTINCT).argmax()]
     return dict(sorted(colours.items()))
+
+
+def _list_shades(colour: Colour) -> list[Colour]:
+    """Return a colour and those like it, the nearest first. Lightness may differ most."""
+    candidates, seen = _list_candidates()
+    gaps = np.linalg.norm((seen - _to_lab(np.array([colour]))) * (0.4, 1, 1), axis=1)
+    return [colour, *map(tuple, candidates[gaps.argsort()[:_SHADES]].tolist())]
 
 
 def _find_customary(name: str) -> Colour | None:

@@ -73,8 +73,8 @@ def _write_scene(scene: Scene, path: Path) -> None:
             names = [_storable(scene.class_names[class_id]) for class_id in ids]
             file["class_ids"], file["class_names"] = ids, np.array(names, h5py.string_dtype())
         if scene.class_colours and scene.labels is not None:
-            rows = [(key, *colour) for key, colour in scene.class_colours.items()]
-            file["labels"].attrs["colours"] = rows
+            table = [(key, *colour) for key, colour in scene.class_colours.items()]
+            file["labels"].attrs["colours"] = table
         file.attrs["writer"] = _sign(file)
 
 

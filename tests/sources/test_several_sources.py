@@ -163,6 +163,17 @@ def test_a_class_that_one_scene_holds_keeps_it_in_training(lines):
         assert 9 in sheets[0].counts["train"]
 
 
+def test_dates_of_one_place_are_split_alike_and_none_is_held_out(lines, tmp_path):
+    dates = [lines / "line1.tif", write_line(tmp_path / "later.tif", 0)]
+    sheets = survey_scenes(resolve(dates, lines / "labels.tif"))
+    with pytest.raises(cz.InputError, match="nothing is left to test on"):
+        divide_scenes("scenes:50%", sheets, seed=0, window=5)
+    divide_scenes("blocks:50%", sheets, seed=0, window=5)
+    assert sheets[0].split.test.any()
+    assert (sheets[1].split.test >= sheets[0].split.test).all()
+    assert (sheets[1].split.train >= sheets[0].split.train).all()
+
+
 def test_copied_ground_is_found_without_a_map(tmp_path):
     scene = make_scene()
     for name, part in (("a", np.s_[:, :20]), ("b", np.s_[:, 10:])):

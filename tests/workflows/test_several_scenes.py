@@ -38,16 +38,19 @@ def test_a_whole_scene_is_held_out_and_reported(run):
     metrics, page = read_metrics(run), (run / "report.html").read_text("utf-8")
     assert "failed" not in metrics
     assert metrics["test"]["overall_accuracy"] > 0.9
-    # The line before it ends at column 60, and the buffer is 2.
+    # The held-out line has labels from column 51, and the buffer is 2.
     sizes = [
         (row["name"], row["samples"]["train"], row["samples"]["test"]) for row in metrics["scenes"]
     ]
     count = np.count_nonzero
     assert sizes == [
         ("a-line", count(LABELS[:, :30]), 0),
-        ("b-line", count(LABELS[:, 30:60]), 0),
-        ("c-east", 0, count(LABELS[:, 62:80])),
+        ("b-line", count(LABELS[:, 30:49]), 0),
+        ("c-east", 0, count(LABELS[:, 50:80])),
     ]
+    # Nor does the teacher pick pixels on tested ground.
+    taught = cz.load(run).config["chosen"]["taught_pixels"]
+    assert taught + metrics["samples"]["train"] == 2 * 24 * 30 - count(LABELS[:, 50:60])
     assert metrics["baselines"]["svm"]["samples"] == metrics["test"]["samples"]
     assert all(f"<bdi>{name}</bdi>" in page for name, *_ in sizes)
     assert str(run.parent.parent) not in page
@@ -59,8 +62,8 @@ def test_evaluate_repeats_the_test_and_never_scores_trained_ground(run, flight, 
     moved = shutil.copy(flight[0][2], tmp_path)
     assert cz.evaluate(run, moved)["test"] == again["test"]
     other = cz.evaluate(run, [write_line(tmp_path / "new.tif", 45), flight[0][0]], labels=flight[1])
-    assert other["test"]["samples"] == np.count_nonzero(LABELS[:, 60:75])
-    assert other["left_out"]["trained_on"] == np.count_nonzero(LABELS[:, np.r_[:30, 45:60]])
+    assert other["test"]["samples"] == np.count_nonzero(LABELS[:, 49:75])
+    assert other["left_out"]["trained_on"] == np.count_nonzero(LABELS[:, np.r_[:30, 45:49]])
 
 
 def test_predict_writes_each_scenes_own_map(run, flight, cli, tmp_path):
@@ -75,7 +78,7 @@ def test_predict_writes_each_scenes_own_map(run, flight, cli, tmp_path):
         assert file.transform == cube.transform
         ids = file.read(1)
     assert (ids == np.load(tmp_path / "alone.npy")).all()
-    right = (ids == LABELS[:, 50:80])[:, 12:][LABELS[:, 62:80] > 0]
+    right = (ids == LABELS[:, 50:80])[LABELS[:, 50:80] > 0]
     assert right.mean() == read_metrics(run)["test"]["overall_accuracy"]
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -107,7 +107,7 @@ class _Audit:
         }
         return {"baselines": baselines, "leakage": leakage}
 
-    def _judge(self, tested: list[Mapping[str, Any]]) -> str:
+    def _judge(self, tested: list[dict[str, Any]]) -> str:
         if self.by_position:
             return (
                 f"The test pixels come from scenes that were trained on, and "
@@ -115,7 +115,7 @@ class _Audit:
                 "scene. So this does not measure mapping a new scene; for that, try --split "
                 "scenes:70%."
             )
-        verdict = "No label or spectrum of a test scene was used in training, so this estimates"
+        verdict = "No test scene took any part in training, so this estimates"
         if len(tested) == 1:
             return f"{verdict} a new scene like {tested[0]['name']}. One scene shows no spread."
         accuracies = [row["overall_accuracy"] for row in tested]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,7 +25,7 @@ from capsule_zoo.scenes.features.preprocessing import Preprocessor
 from capsule_zoo.scenes.features.teacher import MOST_TAUGHT, choose_unlabelled
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.splits.masks import SIDES, Split
-from capsule_zoo.scenes.splits.several import divide_scenes
+from capsule_zoo.scenes.splits.several import divide_scenes, mark_ground
 from capsule_zoo.scenes.splits.sheets import Sheet, save_sheets
 from capsule_zoo.scenes.splits.split import find_usable
 from capsule_zoo.scenes.splits.stratified import Mask
@@ -122,18 +123,21 @@ class SeveralScenesTask(SceneTask):
     def cut_patches(
         self, classifier: SceneClassifier, recipe: SceneRecipe, side: Mask, is_taught: bool
     ) -> ScenePatches:
+        held_out = [sheet for sheet in self.sheets if not sheet.count("train")]
+
         def cut(sheet: Sheet) -> ScenePatches:
             mask = sheet.split.train if side is self.split.train else sheet.split.validation
             scene, unlabelled = replace(self._open(sheet), labels=sheet.labels * mask), None
             if is_taught:
                 most = MOST_TAUGHT // int(side.sum())
                 unlabelled = choose_unlabelled(scene, mask, recipe.train.seed, most)
+                unlabelled &= ~mark_ground(sheet, held_out, "test")
             ids = classifier.class_ids
             return ScenePatches(
                 scene, classifier.preprocessor, mask, ids, recipe.augment, unlabelled
             )
 
-        return JoinedPatches(cut(self.sheets[index]) for index in np.flatnonzero(side))
+        return JoinedPatches(cut(sheet) for sheet in compress(self.sheets, side))
 
     def write_split(self, folder: Path) -> None:
         save_sheets(self.sheets, folder / SPLIT, folder / LABELS)
@@ -153,7 +157,7 @@ class SeveralScenesTask(SceneTask):
         how: dict[str, Any] = {"validation": settings.validation, "buffer": settings.buffer}
         divide_scenes(name, sheets, seed=seed, window=window, **how)
         split = Split(*(np.array([bool(s.count(side)) for s in sheets]) for side in SIDES))
-        data = replace(sheets[split.train.argmax()].grid, source=self.data.source)
+        data = replace(next(compress(sheets, split.train)).grid, source=self.data.source)
         task = replace(self, data=data, split=split, split_name=name)
         task._require_same_bands()
         return task
@@ -168,7 +172,7 @@ class SeveralScenesTask(SceneTask):
     @cached_property
     def _reference(self) -> tuple[Sensor, Any, Any]:
         """The bands that all scenes are brought to, with their mean and covariance."""
-        scene = self.sheets[self.split.train.argmax()].open()
+        scene = next(compress(self.sheets, self.split.train)).open()
         sample = spectra.sample_scene(scene)
         mean = np.where(scene.usable_bands, sample.spectra.mean(axis=0, dtype=float), 0)
         return Sensor.from_scene(scene), mean, sample.measure_covariance(scene.usable_bands)
@@ -179,7 +183,7 @@ class SeveralScenesTask(SceneTask):
 
     def _require_same_bands(self) -> None:
         sensor, mean, _ = self._reference
-        first = self.sheets[self.split.train.argmax()].grid.source
+        first = next(compress(self.sheets, self.split.train)).grid.source
         for sheet in (sheet for sheet in self.sheets if sheet.count(*SIDES)):
             try:
                 scene = match_bands(sheet.open(), *self._reference)

@@ -1,6 +1,7 @@
 """Dividing the labels of several scenes, so that no ground is both trained on and tested."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -26,6 +27,7 @@ from capsule_zoo.scenes.splits.split import (
 from capsule_zoo.scenes.splits.stratified import Mask, draw
 
 _SCENE_ORDERS = 20
+_LEAST_KEPT = 0.1
 # Spectra shorter than this are equal by chance too often to show a copy.
 _TELLING_BYTES = 12
 
@@ -65,6 +67,8 @@ def divide_scenes(
             train = labels > 0
             train[labels > 0] = draw(labels[labels > 0], quota[own > 0], rng)
             sheet.split = Split(train, np.zeros_like(train), (labels > 0) & ~train)
+    if parsed.kind == "scenes":
+        _yield_to_test(sheets, buffer)
     if parsed.kind != "all":
         _keep_apart(spec, sheets, buffer)
     for sheet in sheets if share else ():
@@ -164,6 +168,28 @@ def mark_ground(sheet: Sheet, others: Sequence[Sheet], side: str) -> Mask:
             places = np.argwhere(getattr(other.split, side))
             marked |= find_shared_ground(places, other.grid, sheet.grid)
     return marked
+
+
+def _yield_to_test(sheets: Sequence[Sheet], buffer: int) -> None:
+    """Leave overlaps to the held-out scenes, but for classes that would then hardly train."""
+
+    def find_clear(sheet: Sheet) -> Mask:
+        return sheet.split.train & ~near(mark_ground(sheet, sheets, "test"), buffer)
+
+    training = [sheet for sheet in sheets if sheet.count("train")]
+    before, after = Counter[int](), Counter[int]()
+    for sheet in training:
+        before.update(sheet.counts["train"])
+        after.update(count_classes(sheet.labels[find_clear(sheet)]))
+    starved = [key for key in before if after[key] < _LEAST_KEPT * before[key]]
+    for sheet in training:
+        train = find_clear(sheet) | (sheet.split.train & np.isin(sheet.labels, starved))
+        if lost := sheet.count("train") - int(train.sum()):
+            sheet.split = replace(sheet.split, train=train)
+            notice(
+                f"{sheet.name}: {lost:,} labelled pixels do not train, as a held-out scene is "
+                f"tested on their ground or within {buffer} pixels of it."
+            )
 
 
 def _keep_apart(spec: str, sheets: Sequence[Sheet], buffer: int) -> None:
