@@ -109,7 +109,7 @@ class _NoticeHandler(logging.Handler):
 def _run(command: Command, arguments: dict[str, Any]) -> None:
     handler, earlier = _NoticeHandler(), wants_json.set(arguments.pop("json", False))
     for name in _FILES:
-        if len(arguments.get(name, ())) == 1:
+        if isinstance(arguments.get(name), list) and len(arguments[name]) == 1:
             arguments[name] = arguments[name][0]
     logger.addHandler(handler)
     try:
