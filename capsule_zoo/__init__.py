@@ -34,12 +34,12 @@ if TYPE_CHECKING:
     from capsule_zoo.layers.primary import PrimaryCapsules as PrimaryCapsules
     from capsule_zoo.layers.residual import ResidualCapsules as ResidualCapsules
     from capsule_zoo.maps.refiner import Refiner as Refiner
-    from capsule_zoo.models.assembly import create_model as create_model
     from capsule_zoo.models.model import Model as Model
     from capsule_zoo.models.network import CapsuleNetwork as CapsuleNetwork
     from capsule_zoo.models.parts import Parts as Parts
     from capsule_zoo.registry import list_components as list_components
     from capsule_zoo.registry import register as register
+    from capsule_zoo.runs.creating import create_model as create_model
     from capsule_zoo.runs.saved import load as load
     from capsule_zoo.scenes.io.reader import Reader as Reader
     from capsule_zoo.sources.dataset import Dataset as Dataset
@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from capsule_zoo.workflows.export import export_onnx as export_onnx
     from capsule_zoo.workflows.predict import predict as predict
     from capsule_zoo.workflows.sample import sample as sample
+    from capsule_zoo.workflows.save import save as save
     from capsule_zoo.workflows.train import train as train
 
 __version__ = "0.1.0"

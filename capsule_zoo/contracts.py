@@ -33,10 +33,12 @@ def _gatherable(cls: _Class) -> _Class:
     @wraps(fill)
     def construct(self: Any, *values: Any, **named: Any) -> None:
         if len(values) == 1 and isinstance(values[0], map):
-            values, named = (), dict(zip(names, values[0], strict=True))
+            named = dict(zip(names, values[0], strict=True))
             if named.get("grid") is not None:
                 named["grid"] = tuple(named["grid"].shape[1:])
-        fill(self, *values, **named)
+            fill(self, **named)
+        else:
+            fill(self, *values, **named)
 
     cls.__iter__, cls.__init__ = list_values, construct
     return cls

@@ -16,9 +16,9 @@ from capsule_zoo.functional import length
 from capsule_zoo.kernels import trial
 from capsule_zoo.layers.dense import DenseCapsules
 from capsule_zoo.layers.routed import RoutedLayer, as_capsules
-from capsule_zoo.models.assembly import create_model
 from capsule_zoo.models.model import Model
 from capsule_zoo.registry import default_name
+from capsule_zoo.runs.creating import create_model
 from capsule_zoo.training.batches import Batch
 from capsule_zoo.training.settings import TrainSettings
 from capsule_zoo.training.step import Stepper

@@ -1,6 +1,6 @@
 """Images in arrays and ``.npz`` archives: telling their layout, their scale and their labels."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike, NDArray
 from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo.images import sets
 from capsule_zoo.images.sets import ImageData
-from capsule_zoo.scenes.io.arrays import read_npz
 from capsule_zoo.scenes.io.limits import reading
 
 _MOST_CHANNELS = 4
@@ -23,13 +22,16 @@ _VAGUE_IMAGES = ("x", "data", "arr_0")
 _LABELS = ("labels", "y", "label", "targets", "target", "arr_1")
 
 
-def as_images(values: ArrayLike, origin: str, *, channels: int | None = None) -> NDArray[Any]:
+def as_images(
+    values: ArrayLike, origin: str, *, channels: int | None = None, any_scale: bool = False
+) -> NDArray[Any]:
     """Return ``(n, channels, height, width)`` images, in uint8 or in float32 within [0, 1].
 
     Args:
         values: ``(n, height, width)``, or with a channel axis second or last.
         origin: What to call them in a message.
         channels: How many channels they should have, if that is known. It settles the layout.
+        any_scale: Keep floats of an unknown scale as they are, and do not refuse them.
     """
     array = np.asarray(values)
     if array.ndim not in (3, 4) or array.size == 0:
@@ -37,11 +39,14 @@ def as_images(values: ArrayLike, origin: str, *, channels: int | None = None) ->
             f"{origin}: images are shaped (n, height, width), (n, channels, height, width) or "
             f"(n, height, width, channels), but these are {array.shape}. Reshape them."
         )
-    array = array[:, None] if array.ndim == 3 else _channels_first(array, origin, channels)
-    return np.ascontiguousarray(_scale_values(array, origin))
+    array = put_channels_first(array, origin, channels)
+    return np.ascontiguousarray(_scale_values(array, origin, any_scale))
 
 
-def _channels_first(array: NDArray[Any], origin: str, channels: int | None) -> NDArray[Any]:
+def put_channels_first(array: NDArray[Any], origin: str, channels: int | None) -> NDArray[Any]:
+    """Return a view of the images as ``(n, channels, height, width)``."""
+    if array.ndim == 3:
+        return array[:, None]
     _, second, middle, last = array.shape
     evidence = (
         (second == channels, last == channels),
@@ -57,7 +62,7 @@ def _channels_first(array: NDArray[Any], origin: str, channels: int | None) -> N
     )
 
 
-def _scale_values(array: NDArray[Any], origin: str) -> NDArray[Any]:
+def _scale_values(array: NDArray[Any], origin: str, any_scale: bool) -> NDArray[Any]:
     if array.dtype.kind not in "biuf":
         raise InputError(f"{origin}: images hold real numbers, but these are {array.dtype}.")
     if array.dtype == bool:
@@ -73,6 +78,8 @@ def _scale_values(array: NDArray[Any], origin: str) -> NDArray[Any]:
     if low >= 0 and high <= 255 and np.array_equal(array, whole := array.astype(np.uint8)):
         notice(f"{origin}: the values are whole numbers up to {high:g}; taking 255 as white.")
         return whole
+    if any_scale and array.dtype.kind == "f":
+        return array.astype(np.float32)
     raise InputError(
         f"{origin}: the values run from {low:g} to {high:g}, so their scale is unknown. Give "
         "floats in [0, 1], uint8 or uint16."
@@ -121,9 +128,15 @@ def holds_images(path: Path) -> bool:
     return False
 
 
-def read_archive(path: Path, *, need_labels: bool, channels: int | None) -> ImageData:
+def read_arrays(
+    arrays: Mapping[str, NDArray[Any]],
+    path: Path,
+    *,
+    need_labels: bool,
+    channels: int | None,
+    any_scale: bool = False,
+) -> ImageData:
     """Read every part of an archive."""
-    arrays = read_npz(path)
     pairs = _pair_names(arrays)
     if not pairs:
         raise InputError(
@@ -131,7 +144,10 @@ def read_archive(path: Path, *, need_labels: bool, channels: int | None) -> Imag
             "'images' and 'labels', or 'x_train', 'y_train', 'x_test' and 'y_test'."
         )
     keys = [key for key, _ in pairs.values()]
-    stacks = [as_images(arrays[key], f"{path}, '{key}'", channels=channels) for key in keys]
+    stacks = [
+        as_images(arrays[key], f"{path}, '{key}'", channels=channels, any_scale=any_scale)
+        for key in keys
+    ]
     stacks = match_types([match_channels(stack, channels, path) for stack in stacks])
     if len({stack.shape[1:] for stack in stacks}) > 1:
         sizes = ", ".join(f"'{key}' is {arrays[key].shape}" for key in keys)

@@ -10,11 +10,12 @@ from capsule_zoo._base.files import StrPath, user_path
 from capsule_zoo._base.memory import TRAINING_BYTES, measure_sample_bytes, total_memory
 from capsule_zoo.contracts import InputShape
 from capsule_zoo.images import folders
-from capsule_zoo.images.arrays import holds_images, read_archive
+from capsule_zoo.images.arrays import holds_images, read_arrays
 from capsule_zoo.images.sets import ImageData
 from capsule_zoo.models.assembly import Blueprint
 from capsule_zoo.models.summary import count_parameters
 from capsule_zoo.registry.config import Sections
+from capsule_zoo.scenes.io.arrays import read_npz
 from capsule_zoo.scenes.io.band_files import holds_bands
 
 _LONGER_SIDES = (224, 160, 128, 96, 64, 48, 32)
@@ -56,7 +57,7 @@ def open_images(
         raise InputError(f"The image size must be at least 1x1, but got {size[0]}x{size[1]}.")
     if path.is_dir() or path.suffix.lower() != ".npz":
         return folders.read_pictures(path, need_labels=need_labels, channels=channels, size=size)
-    data = read_archive(path, need_labels=need_labels, channels=channels)
+    data = read_arrays(read_npz(path), path, need_labels=need_labels, channels=channels)
     _, height, width = data.input_shape
     if size not in (None, (height, width)):
         raise InputError(
@@ -66,14 +67,19 @@ def open_images(
     return data
 
 
-def choose_image_size(source: StrPath, sections: Sections) -> tuple[int, int] | None:
+def choose_image_size(
+    source: StrPath, sections: Sections, shape: InputShape | None = None
+) -> tuple[int, int] | None:
     """Return the largest height and width that suit the model and the memory, and say so.
 
     None means that the source is no folder of pictures, or that they can stay as they are.
+    ``shape`` is that of a model which is built already.
     """
     path = user_path(source)
     if not (path.is_dir() and is_image_source(path)):
         return None
+    if shape is not None:
+        return shape[1], shape[2]
     sizes, classes = folders.survey_pictures(path)
     height, width = (int(side) for side in np.median(sizes, axis=0))
     shares = [side / max(height, width) for side in _LONGER_SIDES if side < max(height, width)]

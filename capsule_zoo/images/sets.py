@@ -58,6 +58,19 @@ class ImageSet:
     def __len__(self) -> int:
         return len(self.images)
 
+    @property
+    def is_bounded(self) -> bool:
+        """Whether its values lie from black to white. Those that a program passes need not."""
+        return self.images.dtype == np.uint8 or bool(
+            0 <= self.images.min() <= self.images.max() <= 1
+        )
+
+    @property
+    def is_standardised(self) -> bool:
+        """Whether so many values lie well outside [0, 1] that they have another scale."""
+        some = self.images[:: max(1, len(self) // 256)]
+        return not self.is_bounded and bool((np.abs(some - 0.5) > 0.6).mean() > 0.2)
+
     def subset(self, indices: ArrayLike | slice) -> "ImageSet":
         """Return the images at these indices, in this slice, or where this mask is true."""
         rows = np.arange(len(self))[indices if isinstance(indices, slice) else np.asarray(indices)]

@@ -2,20 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
 from capsule_zoo._base.errors import InputError, TooSmallError
-from capsule_zoo._base.files import StrPath
 from capsule_zoo._base.memory import TRAINING_BYTES, require_memory
 from capsule_zoo.contracts import InputShape
 from capsule_zoo.models.model import Model
 from capsule_zoo.models.parts import Parts, choose_parts
 from capsule_zoo.models.summary import count_parameters
-from capsule_zoo.registry import SLOTS, default_name
+from capsule_zoo.registry import default_name
 from capsule_zoo.registry.components import Component, Spec, resolve
-from capsule_zoo.registry.config import merge, model_sections, sections_from
 from capsule_zoo.registry.options import convert_option
 
 _LARGEST_SUGGESTION = 128
@@ -72,9 +69,14 @@ class Blueprint:
             "capsules.",
         )
         try:
-            return self.model.build(sizes, count, self.parts)
+            model: Model = self.model.build(sizes, count, self.parts)
         except TooSmallError as error:
             raise InputError(self._describe_misfit(sizes, count, error)) from error
+        model.built_from = {
+            kind: component.section() | {"name": component.entry.qualified_name}
+            for kind, component in self.components.items()
+        }
+        return model
 
     def fits(self, input_shape: InputShape, num_classes: int) -> bool:
         """Whether an input of this shape is large enough for every kernel."""
@@ -102,31 +104,3 @@ class Blueprint:
             f"{given} does not suit the model '{self.model.name}': {cause}. Use other kernels or "
             "another front end; if it is a plugin, run capsule-zoo check frontend on it."
         )
-
-
-def create_model(
-    name: Spec | StrPath,
-    *,
-    input_shape: Sequence[int] | None = None,
-    num_classes: int | None = None,
-    frontend: Spec | None = None,
-    routing: Spec | None = None,
-    squash: Spec | None = None,
-    decoder: Spec | None = None,
-    loss: Spec | None = None,
-    backend: str = "auto",
-    **options: Any,
-) -> Model:
-    """Assemble a model from the registry.
-
-    Args:
-        name: A model's name or class, or a YAML file that describes one.
-        input_shape: Channels, height and width. Like ``num_classes``, the model's own by default.
-        frontend: Like ``routing``, ``squash``, ``decoder`` and ``loss``: a name, a mapping with
-            ``name`` and options, or a class, in place of the model's default.
-        backend: Where the routing runs.
-        options: The model's own options.
-    """
-    parts = dict(zip(SLOTS, (frontend, routing, squash, decoder, loss), strict=True))
-    sections = merge(model_sections(name), sections_from({"model": options, **parts}))
-    return Blueprint.from_sections(sections, backend=backend).build(input_shape, num_classes)

@@ -1,6 +1,7 @@
 """The contract of a model."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -25,6 +26,8 @@ class Model(nn.Module):
         default_num_classes: Likewise.
         for_scenes: Whether it is meant for patches of a scene, not images.
         preprocessing: Its ``preprocess`` options when it trains on a scene, ``window`` included.
+        pretrained_file: A run's ``model.safetensors`` that comes with it, for ``pretrained=True``.
+        built_from: The config sections that it was assembled from.
         rate_factors: By parameter name, multiples of the learning rate for those that need one.
     """
 
@@ -34,9 +37,11 @@ class Model(nn.Module):
     default_num_classes: ClassVar[int] = 10
     for_scenes: ClassVar[bool] = False
     preprocessing: ClassVar[Mapping[str, Any]] = {}
+    pretrained_file: ClassVar[Path | None] = None
 
     def __init__(self, input_shape: InputShape, num_classes: int, parts: Parts) -> None:
         super().__init__()
+        self.built_from: dict[str, dict[str, Any]] = {}
         self.input_shape = input_shape
         self.num_classes = num_classes
         self.rate_factors: dict[str, float] = {}

@@ -26,7 +26,7 @@ Sections = dict[str, dict[str, Any]]
 _IMPLIED = "_implied"
 _CHOOSES = {"model": registry.SLOTS, "routing": ("squash", "loss")}
 # What a saved config says about its run, without setting anything.
-_RECORDS = ("providers", "versions", "command", "chosen")
+_RECORDS = ("providers", "versions", "command", "supplied", "chosen")
 _OF_THE_LABELS = ("labels_key", "labels_crs", "index_base")
 _OF_THE_FILES = ("labels", *_OF_THE_LABELS, "cube_key", "axes", "directory")
 # Keys that a person would write at the top of a file, because they are flags.

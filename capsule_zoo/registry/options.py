@@ -150,7 +150,7 @@ def _convert(value: Any, annotation: Any) -> Any:
     if annotation is str:
         if isinstance(value, bool) or not isinstance(value, str | numbers.Real | os.PathLike):
             raise TypeError(value)
-        return str(value)
+        return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
     value = parse_value(value) if isinstance(value, str) else value
     if origin in (dict, Mapping) and not isinstance(value, Mapping):
         raise TypeError(value)

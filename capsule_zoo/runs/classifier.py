@@ -32,6 +32,7 @@ class Classifier(nn.Module):
         class_names: The names of those that have one.
         config: The run's config.
         origin: What it remembers of its training data, to hold other data against.
+        earlier: The same for each run whose weights it started from.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class Classifier(nn.Module):
         self.class_names = {int(key): str(name) for key, name in class_names.items()}
         self.config = dict(config)
         self.origin = origin
+        self.earlier: list[Any] = []
 
     @property
     def input_shape(self) -> InputShape:
@@ -82,11 +84,13 @@ class TrainingImages:
         trained_on: A fingerprint of the set.
         held_out: A fingerprint of which of them were kept for testing.
         signatures: A digest of each of the others. Format 1 has none.
+        standardised: Whether they had a scale of the program's own, and not [0, 1].
     """
 
     trained_on: str | None = None
     held_out: str | None = None
     signatures: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
+    standardised: bool = False
 
     @property
     def split_key(self) -> object:
@@ -98,6 +102,11 @@ class ImageClassifier(Classifier):
     """Classifies images, which its network reads as they are."""
 
     origin: TrainingImages
+
+    @classmethod
+    def from_network(cls, network: Model, config: Mapping[str, Any]) -> "ImageClassifier":
+        """Return one that knows no data, with classes numbered from 0."""
+        return cls(nn.Identity(), network, range(network.num_classes), {}, config, TrainingImages())
 
 
 class SceneClassifier(Classifier):
@@ -140,6 +149,20 @@ class SceneClassifier(Classifier):
         generator = torch.Generator().manual_seed(count)
         shape = (count, self.preprocessor.features, *self.input_shape[1:])
         return self.preprocessor.spectra(torch.randn(shape, generator=generator)).contiguous()
+
+
+def attach_classifier(module: nn.Module, classifier: Classifier) -> None:
+    """Let a module that the user holds know its classes, and what it has learned from."""
+    known = find_classifier(module)
+    if known is not None and type(known) is type(classifier):
+        vars(known).update(vars(classifier))  # The user may hold this too.
+    else:
+        vars(module)["_capsule_zoo_classifier"] = classifier
+
+
+def find_classifier(module: nn.Module) -> Classifier | None:
+    """Return what ``attach_classifier`` left."""
+    return vars(module).get("_capsule_zoo_classifier")
 
 
 ClassifierT = TypeVar("ClassifierT", bound=Classifier)

@@ -1,6 +1,6 @@
 """Finding a saved run's own data again, or other data for its model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -19,9 +19,16 @@ from capsule_zoo.registry.options import settings_from
 from capsule_zoo.runs.classifier import Classifier
 from capsule_zoo.runs.request import sections_from_flags
 from capsule_zoo.scenes.scene import Scene
+from capsule_zoo.scenes.splits.stratified import Mask
+from capsule_zoo.scenes.transfer.recognition import (
+    BAND_GROUPS,
+    find_by_ground,
+    find_training_pixels,
+)
 from capsule_zoo.scenes.transfer.resampling import MixedCube
 from capsule_zoo.scenes.transfer.training_scene import TrainingScene
 from capsule_zoo.sources.fingerprints import cube_fingerprint, is_fingerprint_of
+from capsule_zoo.sources.memory import IN_MEMORY, is_in_memory, open_in_memory
 from capsule_zoo.sources.opening import DataSettings, Source
 
 Flags = Mapping[str, Any]
@@ -33,6 +40,10 @@ _MIXED_UP = 0.5
 
 def find_source(classifier: Classifier, flags: Flags) -> Source:
     """Return what ``flags`` name, or else the run's data. Its own is read as it was in training."""
+    if is_in_memory(flags.get("data")):
+        given = sections_from_flags({**flags, "data": IN_MEMORY}, reading_only=True)["data"]
+        held = open_in_memory(flags["data"], channels=classifier.input_shape[0])
+        return Source(settings_from(DataSettings, "data", given), in_memory=held)
     own, asked = classifier.config.get("data", {}), sections_from_flags(flags, reading_only=True)
     named = asked.get("data", {}).get("source")
     if named is None and not own:
@@ -83,6 +94,23 @@ def find_own_pixels(origin: TrainingScene, scene: Scene) -> NDArray[np.int64] | 
     index = find_own_scene(origin, scene)
     pixels = None if index is None else origin.list_parts()[index].training_pixels
     return pixels if pixels is not None and len(pixels) else None
+
+
+def find_inherited_pixels(scene: Scene, asked: Mask, earlier: Sequence[TrainingScene]) -> Mask:
+    """Return the ``asked`` pixels that any of these runs learned from, in this cube or another."""
+    found = np.zeros_like(asked)
+    for origin in earlier:
+        own, used = find_own_pixels(origin, scene), origin.band_covariance.diagonal() > 0
+        # The grain is read in wide groups of bands, which need not be quite the same.
+        bands = used if scene.shape[2] == len(used) else scene.usable_bands
+        if own is not None:
+            found[own[:, 0], own[:, 1]] = True
+        if min(BAND_GROUPS, bands.sum()) != origin.signatures.shape[1]:
+            for part in origin.list_parts():
+                found |= find_by_ground(scene, asked, part.training_pixels[:, :2], part.sensor)
+        elif own is None or origin.scenes:
+            found |= find_training_pixels(scene, bands, asked, origin)
+    return found & asked
 
 
 def reopen_data(classifier: Classifier, flags: Flags, **how: Any) -> Scene | ImageData:

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 import torch
@@ -20,11 +20,15 @@ from capsule_zoo.registry.config import (
     MODEL_SECTIONS,
     SECTIONS,
     Sections,
+    merge,
     model_sections,
     read_config,
     sections_from,
 )
 from capsule_zoo.registry.options import settings_from
+from capsule_zoo.runs.classifier import Classifier
+from capsule_zoo.runs.inheriting import find_start
+from capsule_zoo.runs.supplied import NOTHING, Supplied
 from capsule_zoo.sources.opening import DataSettings, Source
 from capsule_zoo.training.settings import TrainSettings
 
@@ -33,7 +37,7 @@ _DATA["data"], _DATA["data_dir"] = _DATA.pop("source"), _DATA.pop("directory")
 _TRAIN = {f.name: f"train.{f.name}" for f in fields(TrainSettings)}
 _PLACES = _DATA | _TRAIN | {"inductive": "preprocess.inductive"}
 _FLAGS = ["data", "data_dir", "labels", "legend", "split", "validation"]
-_FLAGS += ["seed", "epochs", "batch_size"]
+_FLAGS += ["seed", "init", "epochs", "batch_size"]
 _FLAG_OF = {_PLACES[name]: "--" + name.replace("_", "-") for name in _FLAGS}
 _FLAG_OF |= {f"{kind}.name": f"--{kind}" for kind in COMPONENT_SECTIONS if kind != "dataset"}
 _FOR_TRAINING = ("split", "validation", "buffer", "legend")
@@ -48,36 +52,48 @@ class RunRequest:
     Attributes:
         sections: All that the user gave, or that a saved config holds.
         train: Good for the seed, device and backend. The recipe fills in the rest.
+        start: The model whose weights it starts from, if that has been trained or saved before.
+        inherited: What ``start`` settles, unless ``sections`` say otherwise.
     """
 
     sections: Sections
     source: Source
     train: TrainSettings
     refiner: Component | None = None
+    supplied: Supplied = NOTHING
+    start: Classifier | None = None
+    inherited: Sections = field(default_factory=dict)
 
     @classmethod
-    def from_sections(cls, sections: Sections) -> "RunRequest":
+    def from_sections(cls, sections: Sections, supplied: Supplied = NOTHING) -> "RunRequest":
         """Check and resolve a config's sections."""
         train = settings_from(TrainSettings, "train", sections.get("train", {}))
         data = settings_from(DataSettings, "data", sections.get("data", {}))
         if sections.get("data", {}).get("source") is None:
             data = replace(data, source=_choose_default_data(sections))
-        source = Source.resolve(data, sections.get("dataset", {}))
+        start, inherited = find_start(train.init, sections, supplied.model)
+        if supplied.data is None:
+            source = Source.resolve(data, sections.get("dataset", {}))
+        else:
+            source = Source(data, in_memory=supplied.data)
         if not (source.dataset or source.is_several or "image_size" in sections.get("data", {})):
-            size = choose_image_size(str(source.settings.source), sections)
-            source = Source(replace(source.settings, image_size=size))
+            shape = getattr(start or supplied.model, "input_shape", None)
+            size = choose_image_size(str(source.settings.source), sections, shape)
+            source = replace(source, settings=replace(source.settings, image_size=size))
         refiner = resolve("refiner", sections["refiner"]) if "refiner" in sections else None
-        return cls(sections, source, train, refiner)
+        return cls(sections, source, train, refiner, supplied, start, inherited)
 
     def choose_model(self, data_kind: str, device: torch.device) -> Blueprint:
         """Return the model that was asked for, or the default for this kind of data."""
         backend = self.train.backend
         require_backend(backend, device)
-        return Blueprint.from_sections(self.sections, data_kind=data_kind, backend=backend)
+        sections = merge(self.inherited, self.sections)
+        return Blueprint.from_sections(sections, data_kind=data_kind, backend=backend)
 
     def override(self, cls: type[Settings], section: str, defaults: Mapping[str, Any]) -> Settings:
         """Return a section's settings: these defaults, unless the user gave others."""
-        return settings_from(cls, section, defaults, self.sections.get(section, {}))
+        layers = (defaults, self.inherited.get(section, {}), self.sections.get(section, {}))
+        return settings_from(cls, section, *layers)
 
 
 def _choose_default_data(sections: Sections) -> str:

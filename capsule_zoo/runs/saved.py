@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from capsule_zoo._base.errors import InputError
 from capsule_zoo._base.files import StrPath, atomic_path, user_path
 from capsule_zoo.models.assembly import Blueprint
+from capsule_zoo.models.instances import find_instance_name, name_module, put_in_place
+from capsule_zoo.registry import LOCAL, find
 from capsule_zoo.registry.config import (
     FORMAT_VERSION,
     MODEL_SECTIONS,
@@ -22,7 +24,13 @@ from capsule_zoo.registry.config import (
     saved_sections,
 )
 from capsule_zoo.registry.options import settings_from
-from capsule_zoo.runs.classifier import Classifier, ImageClassifier, SceneClassifier, TrainingImages
+from capsule_zoo.runs.classifier import (
+    Classifier,
+    ImageClassifier,
+    SceneClassifier,
+    TrainingImages,
+    attach_classifier,
+)
 from capsule_zoo.runs.folder import CONFIG, MODEL
 from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
 from capsule_zoo.scenes.transfer.training_scene import Sensor, TrainingScene
@@ -35,28 +43,39 @@ _KEY = "capsule_zoo"
 def save(classifier: Classifier, path: Path) -> None:
     """Write the file, which ``load`` reads with no other beside it."""
     tensors = add_prefix("state", classifier.state_dict())
-    header = {
+    header: dict[str, Any] = {
         "config": classifier.config,
         "network_input_shape": classifier.network.input_shape,
         "class_ids": classifier.class_ids,
         "class_names": classifier.class_names,
     }
-    for name, value in asdict(classifier.origin).items():
-        if isinstance(value, np.ndarray):
-            tensors[name] = torch.from_numpy(value)
-        else:
-            header[name] = value
-    write_tensors(path, tensors, header)
+    origins = [classifier.origin, *classifier.earlier]
+    for place, origin in enumerate(origins):
+        for name, value in asdict(origin).items():
+            if isinstance(value, np.ndarray):
+                tensors[_prefix(place) + name] = torch.from_numpy(value)
+            else:
+                header[_prefix(place) + name] = value
+    write_tensors(path, tensors, header | {"earlier": len(classifier.earlier)})
 
 
-def load(run: StrPath, *, device: str = "cpu", backend: str = "auto") -> Classifier:
-    """Load a run folder, or its ``model.safetensors``, as a module in evaluation mode."""
+def _prefix(place: int) -> str:
+    return f"earlier_{place}_" if place else ""
+
+
+def load(
+    run: StrPath, *, model: nn.Module | None = None, device: str = "cpu", backend: str = "auto"
+) -> Classifier:
+    """Load a run folder, or its ``model.safetensors``, as a module in evaluation mode.
+
+    ``model`` takes the weights of a module that a program built itself, as the file holds no code.
+    """
     path, place = model_file(run), choose_device(device)
     tensors, header = read_tensors(path)
     try:
         arrays = {name: tensor.numpy() for name, tensor in tensors.items() if "." not in name}
         with own_randomness(torch.device("cpu")):
-            classifier = _rebuild(header | arrays, path, backend)
+            classifier = _rebuild(header | arrays, path, backend, model)
         classifier.load_state_dict(take_prefixed("state", tensors))
     except InputError:
         raise
@@ -66,6 +85,9 @@ def load(run: StrPath, *, device: str = "cpu", backend: str = "auto") -> Classif
             f"{path}: its weights and description do not fit the installed components ({cause}). "
             "Install the plugin versions that the run's config.yaml lists, or copy the file again."
         ) from error
+    attach_classifier(classifier.network, classifier)
+    if model is not None:
+        attach_classifier(model, classifier)
     return classifier.to(place).eval()
 
 
@@ -82,25 +104,51 @@ def model_file(run: StrPath) -> Path:
     raise InputError(f"{run}: {cause}. Pass a folder that `capsule-zoo train` wrote.")
 
 
-def _rebuild(stored: dict[str, Any], path: Path, backend: str) -> Classifier:
+def _rebuild(
+    stored: dict[str, Any], path: Path, backend: str, model: nn.Module | None
+) -> Classifier:
     config, ids, names = stored["config"], stored["class_ids"], stored["class_names"]
+    if name := find_instance_name(config):
+        _require_instance(name, model, path)
     # Predicting needs neither the data set's plugin nor the refiner's.
     needed = ("format_version", "providers", "preprocess", *MODEL_SECTIONS)
     sections = saved_sections({key: config[key] for key in needed if key in config}, path)
     kind = "scene" if stored.get("sensor") else "image"
     blueprint = Blueprint.from_sections(sections, data_kind=kind, backend=backend)
     network = blueprint.for_restoring().build(stored["network_input_shape"], len(ids))
+    if model is not None:
+        network = put_in_place(model, network)
+    places = range(1 + stored.get("earlier", 0))
+    origin, *earlier = (_read_origin(stored, _prefix(place), kind) for place in places)
+    classifier: Classifier
     if kind == "image":
-        images = _fill_fields(TrainingImages, stored)
-        return ImageClassifier(nn.Identity(), network, ids, names, config, images)
-    scene = _fill_fields(TrainingScene, stored | {"sensor": Sensor(**stored["sensor"])})
-    settings = settings_from(PreprocessSettings, "preprocess", sections["preprocess"])
-    preprocessor = Preprocessor(scene.sensor.bands, settings)
-    return SceneClassifier(preprocessor, network, ids, names, config, scene)
+        classifier = ImageClassifier(nn.Identity(), network, ids, names, config, origin)
+    else:
+        settings = settings_from(PreprocessSettings, "preprocess", sections["preprocess"])
+        preprocessor = Preprocessor(origin.sensor.bands, settings)
+        classifier = SceneClassifier(preprocessor, network, ids, names, config, origin)
+    classifier.earlier = earlier
+    return classifier
 
 
-def _fill_fields(cls: Any, stored: dict[str, Any]) -> Any:
-    return cls(**{field.name: stored[field.name] for field in fields(cls) if field.name in stored})
+def _require_instance(name: str, model: nn.Module | None, path: Path) -> None:
+    if model is not None:
+        name_module(model, name)
+    try:
+        find("model", f"{LOCAL}:{name}")
+    except InputError:
+        raise InputError(
+            f"{path}: holds the weights of a module that a program built itself. Build it again in "
+            "Python, and call capsule_zoo.load(run, model=module)."
+        ) from None
+
+
+def _read_origin(stored: dict[str, Any], prefix: str, kind: str) -> Any:
+    cls = TrainingImages if kind == "image" else TrainingScene
+    values = {f.name: stored[prefix + f.name] for f in fields(cls) if prefix + f.name in stored}
+    if kind == "scene":
+        values["sensor"] = Sensor(**values["sensor"])
+    return cls(**values)
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:

@@ -17,6 +17,7 @@ from capsule_zoo.scenes.io.reader import ReadOptions
 from capsule_zoo.scenes.labels.joining import join_labels
 from capsule_zoo.scenes.opening import dataset_name, load_dataset, open_scene
 from capsule_zoo.scenes.scene import Scene
+from capsule_zoo.sources.memory import IN_MEMORY
 from capsule_zoo.sources.several import list_labels, list_scenes, name_scenes, pair_labels
 
 
@@ -80,7 +81,9 @@ class DataSettings(ReadOptions):
             files = split[len("mask:") :]
             names = [files] if Path(files).exists() else files.split(",")
             split = "mask:" + ",".join(str(_absolute(name.strip())) for name in names)
-        scenes = [dataset_name(name) or str(_absolute(name)) for name in list_paths(self.source)]
+        scenes = list_paths(self.source)
+        if self.source != IN_MEMORY:
+            scenes = [dataset_name(name) or str(_absolute(name)) for name in scenes]
         labels = [str(_absolute(name)) for name in list_paths(self.labels)]
         paths = replace(self, source=_one_or_all(scenes), labels=_one_or_all(labels), split=split)
         return replace(paths, directory=_absolute(self.directory), legend=_absolute(self.legend))
@@ -88,14 +91,19 @@ class DataSettings(ReadOptions):
 
 @dataclass(frozen=True)
 class Source:
-    """Where data comes from: files, or a named data set."""
+    """Where data comes from: files, a named data set, or the program's memory."""
 
     settings: DataSettings
     dataset: Component | None = None
+    in_memory: Scene | ImageData | None = None
 
     @classmethod
     def resolve(cls, settings: DataSettings, dataset_section: Mapping[str, Any]) -> "Source":
         """Find out which it is, and refuse the options of the other."""
+        if settings.source == IN_MEMORY:
+            raise InputError(
+                "This run's data was passed from Python, and is not kept. Pass it again, as data."
+            )
         settings = settings.expanded() if settings.source else settings
         source = settings.source
         if not source:
@@ -156,7 +164,9 @@ class Source:
         need_labels = with_labels and not settings.has_mask
         path = user_path(source)
         found: Scene | ImageData | Path = path
-        if self.dataset is None and (is_image_source(path) or (channels and path.is_dir())):
+        if self.in_memory is not None:
+            found = self.in_memory
+        elif self.dataset is None and (is_image_source(path) or (channels and path.is_dir())):
             side = size or settings.image_size
             found = open_images(path, need_labels=with_labels, channels=channels, size=side)
         elif settings.image_size is not None:

@@ -12,6 +12,7 @@ class TrainSettings:
 
     Args:
         seed: Seeds the split, the weights, the order and the augmentation.
+        init: A run whose model and weights to start from, or "pretrained" for the model's own.
         epochs: Passes over the training set.
         batch_size: Samples per step, over all processes together.
         learning_rate: AdamW's step size, at its peak.
@@ -33,6 +34,7 @@ class TrainSettings:
     """
 
     seed: int = 0
+    init: str | None = None
     epochs: int = 10
     batch_size: int = 128
     learning_rate: float = 1e-3

@@ -80,11 +80,14 @@ def _place_training_pixels(
     classifier: SceneClassifier, flags: Flags, classes: ClassMap
 ) -> NDArray[Any] | None:
     """Return the row and column on the map of each training pixel, if the two can be related."""
-    origin, grid, found = classifier.origin, classes.grid, []
-    own = find_own_scene(origin, SceneTask.reopen(classifier, flags).data) if flags["data"] else 0
-    for index, part in enumerate(origin.list_parts()):
+    parts, grid, found = classifier.origin.list_parts(), classes.grid, []
+    mapped = parts[0].trained_on
+    parts += [part for origin in classifier.earlier for part in origin.list_parts()]
+    scene = SceneTask.reopen(classifier, flags).data if flags["data"] else None
+    for part in parts:
         pixels, sensor = part.training_pixels[:, :2], part.sensor
-        if index == own:
+        is_same = find_own_scene(part, scene) == 0 if scene else part.trained_on == mapped
+        if is_same:
             found.append(pixels)
         elif len(pixels) and sensor.crs and sensor.transform and grid.crs and grid.transform:
             ground = apply_transform(tuple(sensor.transform), pixels[:, ::-1] + 0.5)

@@ -4,21 +4,19 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from capsule_zoo._base.errors import InputError
-from capsule_zoo._base.files import Output, StrPath, claim_outputs
-from capsule_zoo._base.yamlfiles import write_yaml
+from capsule_zoo._base.files import StrPath
 from capsule_zoo.kernels import require_backend
 from capsule_zoo.models.assembly import Blueprint
 from capsule_zoo.models.summary import summarise
 from capsule_zoo.registry.components import Spec
 from capsule_zoo.registry.config import MODEL_SECTIONS, config_document, merge, sections_from
 from capsule_zoo.runs import folder as files
-from capsule_zoo.runs.classifier import ImageClassifier, TrainingImages
+from capsule_zoo.runs.classifier import ImageClassifier
 from capsule_zoo.runs.request import layers_from_arguments
-from capsule_zoo.runs.saved import read_tensors, save
+from capsule_zoo.runs.saved import read_tensors
 from capsule_zoo.training.world import choose_device, own_randomness, reseed
+from capsule_zoo.workflows.save import write_model
 
 
 def build(
@@ -40,26 +38,18 @@ def build(
     sections = merge(*layers_from_arguments(arguments))
     if others := sorted(set(sections_from(options or {})) - set(MODEL_SECTIONS)):
         raise InputError(f"--set {others[0]}.*: changes nothing in a model. It is for train.")
-    if out is not None and out.suffix.lower() in (".pt", ".pth", ".ckpt", ".onnx"):
-        raise InputError(f"{out}: a model is saved as a folder or a .safetensors file. Rename it.")
     blueprint, place = Blueprint.from_sections(sections, backend=backend), choose_device(device)
     require_backend(backend, place)
     with own_randomness(place):
         reseed(place, seed, "weights")
         network = blueprint.build(input_shape, num_classes).to(place)
         summary = summarise(network)
-    document, ids = config_document(sections, blueprint.components, {}), range(network.num_classes)
-    untrained = ImageClassifier(nn.Identity(), network, ids, {}, document, TrainingImages())
-    if out is not None and out.suffix == ".safetensors":
-        with claim_outputs([Output(out, _is_untrained)], force=force):
-            save(untrained, out)
-    elif out is not None:
+    if out is not None:
+        document = config_document(sections, blueprint.components, {})
         read = [] if config is None or files.has_weights(out) else [config]
-        with files.claim_run(out, force=force, inputs=read):
-            files.make_room(out)
-            write_yaml(out / files.CONFIG, document)
-            save(untrained, out / files.MODEL)
-            files.discard_previous(out)
+        write_model(
+            ImageClassifier.from_network(network, document), out, force, _is_untrained, read
+        )
     names = {k: blueprint.components[k].name for k in MODEL_SECTIONS if k in blueprint.components}
     return {"model": names.pop("model"), "components": names, **summary}
 

@@ -2,16 +2,23 @@
 
 import importlib.util
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torch.optim import Optimizer
+
 from capsule_zoo._base.errors import InputError
+from capsule_zoo._base.files import user_path
 from capsule_zoo.models.assembly import Blueprint
 from capsule_zoo.registry.config import config_document
 from capsule_zoo.runs.classifier import Job
+from capsule_zoo.runs.inheriting import PRETRAINED
 from capsule_zoo.runs.request import RunRequest, command_words
 from capsule_zoo.runs.tasks.interface import AnyTask, Recipe
+from capsule_zoo.sources.fingerprints import fingerprint
 from capsule_zoo.training.batches import Samples
+from capsule_zoo.training.loop import Callback
 from capsule_zoo.training.trials import try_network
 
 
@@ -26,11 +33,19 @@ class TrainingSet:
 
 @dataclass(frozen=True)
 class Plan:
-    """Divided data, the recipe for it, and the untrained classifier on its device."""
+    """Divided data, the recipe for it, and the classifier to train on its device."""
 
     task: AnyTask
     recipe: Recipe
     job: Job[Any]
+    optimizer: Optimizer | None = None
+    callbacks: Sequence[Callback] = ()
+
+    @property
+    def fingerprint(self) -> str:
+        """Identifies the training data, and that of the weights which the run starts from."""
+        earlier = [fingerprint([origin.signatures]) for origin in self.job.classifier.earlier]
+        return "".join([self.task.fingerprint, *earlier])
 
     @property
     def config(self) -> dict[str, Any]:
@@ -59,5 +74,9 @@ def describe_run(
     components = blueprint.components | {kind: c for kind, c in others.items() if c is not None}
     data = replace(request.source.settings, split=task.split_name).anchored()
     config = config_document(request.sections, components, {"data": data, **vars(recipe)})
+    if recipe.train.init not in (None, PRETRAINED):
+        config["train"]["init"] = str(user_path(str(recipe.train.init)).absolute())
+    if supplied := request.supplied.describe():
+        config["supplied"] = supplied
     words = ["capsule-zoo", "train", *command_words(request.sections)]
     return config | {"command": shlex.join(words)}

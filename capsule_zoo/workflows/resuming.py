@@ -10,11 +10,13 @@ import torch
 
 from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo._base.yamlfiles import read_mapping, write_yaml
+from capsule_zoo.models.instances import find_instance_name
 from capsule_zoo.registry.config import Sections, merge, read_config
 from capsule_zoo.runs import folder as files
 from capsule_zoo.runs.reopening import read_array
 from capsule_zoo.runs.request import RunRequest
 from capsule_zoo.runs.saved import load, read_tensors, write_tensors
+from capsule_zoo.runs.supplied import Supplied
 from capsule_zoo.runs.tasks import open_task
 from capsule_zoo.sources.fingerprints import is_same_data
 from capsule_zoo.training.loop import State, add_prefix, take_prefixed
@@ -25,7 +27,7 @@ _PATHS = ("source", "directory", "labels", "legend", "split")
 # What may differ when a run is resumed. That it is the same data is checked by its values.
 _MOVABLE = {
     "data": (*_PATHS, "labels_key", "index_base", "labels_crs"),
-    "train": ("device", "backend", "compile", "tensorboard"),
+    "train": ("init", "device", "backend", "compile", "tensorboard"),
 }
 
 
@@ -55,6 +57,21 @@ def read_run_config(folder: Path) -> Sections:
             write_yaml(path, read_tensors(folder / files.MODEL)[1]["config"])
         notice(f"{path} was damaged, and has been restored from the model.")
     return read_config(path)
+
+
+def require_same_objects(folder: Path, supplied: Supplied) -> str | None:
+    """Refuse to go on without what Python gave the run. Return its own module's name, if any."""
+    try:
+        saved = read_mapping(folder / files.CONFIG)
+    except InputError:  # It is mended, or refused, when it is read.
+        return None
+    before, now = saved.get("supplied") or {}, supplied.describe()
+    if "versions" in saved and before.keys() != now.keys():
+        raise InputError(
+            f"{folder}: was given {', '.join(before) or 'no objects'} from Python, and now "
+            f"{', '.join(now) or 'none'}. Call capsule_zoo.train as before, with resume= for out=."
+        )
+    return find_instance_name(saved)
 
 
 def read_intact_metrics(folder: Path) -> dict[str, Any] | None:
@@ -102,7 +119,7 @@ def restore_run(plan: Plan, folder: Path) -> State | None:
     if not checkpoint.exists():
         return None
     tensors, header = read_tensors(checkpoint)
-    if not is_same_data(header.get("data"), plan.task.fingerprint):
+    if not is_same_data(header.get("data"), plan.fingerprint):
         raise other_data
     layout_now = _describe_layout(plan.job.world)
     began = layout_now | header["layout"]  # format 1 names no device
@@ -118,7 +135,7 @@ def restore_run(plan: Plan, folder: Path) -> State | None:
 
 def _require_same_options(saved: dict[str, Any], config: dict[str, Any], path: Path) -> None:
     for section, values in config.items():
-        if section in ("providers", "versions") or not isinstance(values, dict):
+        if section in ("providers", "versions", "supplied") or not isinstance(values, dict):
             continue
         if section not in saved:
             raise InputError(f"{path}: this run has no {section}. Resume it without one.")

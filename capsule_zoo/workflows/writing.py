@@ -12,6 +12,7 @@ import torch
 from capsule_zoo._base.errors import InputError, RunError, notice
 from capsule_zoo._base.files import name_paths, write_json
 from capsule_zoo._base.yamlfiles import write_yaml
+from capsule_zoo.models.instances import describe_structure
 from capsule_zoo.reports.pages.run import write_run_report
 from capsule_zoo.runs import folder as files
 from capsule_zoo.runs.saved import save
@@ -39,6 +40,8 @@ def begin_run(plan: Plan, folder: Path | None, *, force: bool) -> Iterator[Path]
                 write_yaml(folder / files.CONFIG, config)
             plan.task.write_split(folder)
         advice = f"Carry on with: capsule-zoo train --resume {shlex.quote(str(folder))}"
+        if "supplied" in config:
+            advice = f"Carry on by calling train again, with resume={str(folder)!r} for out=."
         try:
             with advise_on_stop(advice):
                 yield folder
@@ -60,7 +63,7 @@ def describe_what_is_kept(folder: Path) -> str:
 
 def fit_and_save(plan: Plan, samples: TrainingSet, state: State | None, folder: Path) -> Outcome:
     """Train from ``state`` with a checkpoint at every epoch, and save the model."""
-    job, settings, fingerprint = plan.job, plan.recipe.train, plan.task.fingerprint
+    job, settings, fingerprint = plan.job, plan.recipe.train, plan.fingerprint
     if job.world.largest(job.world.is_main and files.is_trained(folder)):
         notice(f"{folder} has missing or damaged files, so its model is tested again.")
         return Outcome(files.read_history(folder), "as saved")
@@ -81,8 +84,18 @@ def fit_and_save(plan: Plan, samples: TrainingSet, state: State | None, folder: 
                 for name, value in row.items():
                     writer.add_scalar(name, value, epoch)
 
-        trainer = Trainer(job.classifier.network, settings, job.world, job.progress, save_state)
+        network, own = job.classifier.network, (plan.optimizer, plan.callbacks)
+        before = describe_structure(network)
+        trainer = Trainer(network, settings, job.world, job.progress, save_state, *own)
         outcome = trainer.fit(samples.train, samples.validation, state)
+    changed = [
+        key for key, now in describe_structure(network).items() if before.get(key, now) != now
+    ]
+    if changed and plan.callbacks:
+        notice(
+            f"{changed[0]} was changed in training, but is no tensor, so the saved model has its "
+            "first value. Keep it in a buffer (register_buffer), and change that in place."
+        )
     if job.world.is_main:
         files.write_history(folder, outcome.history)
         save(job.classifier, folder / files.MODEL)

@@ -70,6 +70,7 @@ MODEL, REFINER, *PARTS = in_panel(
 TRAINING = in_panel(
     "Training",
     option("--seed", "N", "Seeds the split and training.", int),
+    option("--init", "RUN", "Fine-tune this run's model, or `pretrained` for --model's weights."),
     option("--epochs", "N", "Default: the model's.", int),
     option("--batch-size", "N", "Default: the model's.", int),
     option("--precision", "TYPE", "fp32, bf16 or fp16."),

@@ -59,11 +59,27 @@ def test_a_frozen_run_keeps_its_weights_and_loads_without_their_source(
     assert cz.evaluate(run.folder)["test"] == run.metrics["test"]
 
 
+def test_a_tag_means_its_weights_which_offline_come_from_the_cache(weights, monkeypatch):
+    (whole, path), tagged = weights, timm.list_pretrained(f"{TINY}.*")[0]
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *a: None)
+    with pytest.raises(ValueError, match="CAPSULE_ZOO_OFFLINE forbids"):
+        TimmFrontend((3, 64, 64), backbone=tagged)
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *a: str(path))
+    for pretrained in (None, False):
+        frontend = TimmFrontend((3, 64, 64), backbone=tagged, pretrained=pretrained)
+        is_loaded = all(
+            torch.equal(value, whole.state_dict()[name])
+            for name, value in frontend.backbone.named_parameters()
+        )
+        assert is_loaded == (pretrained is None)
+
+
 def test_a_failed_download_says_what_to_do(monkeypatch):
     def offline(*arguments, **options):
         raise OSError("no route")
 
     monkeypatch.setattr("timm.models._builder.load_pretrained", offline)
+    monkeypatch.delenv("CAPSULE_ZOO_OFFLINE")
     with pytest.raises(cz.InputError, match="no route.*frontend.weights"):
         cz.create_model(
             "efficient-capsnet", frontend={"name": "timm", "backbone": TINY, "pretrained": True}

@@ -42,6 +42,13 @@ def test_config_trains_the_same_run():
     assert_recorded_scores("again", 0.02)
 
 
+def test_fine_tuning_scores_nothing_that_the_run_learned():
+    run = cz.train(config="finished/config.yaml", init="finished", seed=9, epochs=1, out="tuned")
+    with np.load("finished/split.npz") as before, np.load("tuned/split.npz") as after:
+        unseen = after["test"] & ~(before["train"] | before["validation"])
+        assert run.metrics["test"]["samples"] == unseen.sum() < after["test"].sum()
+
+
 def test_saved_models_give_their_recorded_scores():
     expected = load_file("expected.safetensors")
     paths = list(Path("models").iterdir())

@@ -19,12 +19,13 @@ from capsule_zoo.evaluation.metrics import score
 from capsule_zoo.images import ImageData, ImageSet
 from capsule_zoo.images.samples import ImageAugmentSettings, ImageSamples
 from capsule_zoo.models.assembly import Blueprint
-from capsule_zoo.runs.classifier import ImageClassifier, Job, TrainingImages
+from capsule_zoo.registry.config import merge
+from capsule_zoo.runs.classifier import Classifier, ImageClassifier, Job, TrainingImages
 from capsule_zoo.runs.folder import SPLIT
 from capsule_zoo.runs.reopening import Flags, read_array, reopen_data
 from capsule_zoo.runs.request import RunRequest
 from capsule_zoo.runs.saved import model_file
-from capsule_zoo.runs.tasks.interface import Findings, Recipe, Task
+from capsule_zoo.runs.tasks.interface import Findings, Recipe, Task, tell_of_inherited
 from capsule_zoo.scenes.splits.masks import save_split
 from capsule_zoo.scenes.splits.split import split_images
 from capsule_zoo.scenes.splits.stratified import Mask
@@ -79,10 +80,29 @@ class ImageTask(Task[ImageRecipe, ImageClassifier]):
         usual = blueprint.model.cls.recipe(self.sizes["train"], len(self.data.class_ids))
         # A protocol that draws its own training images must not get a model's distortions too.
         distortions = {} if self.data.train.redraw else usual.get("image_augment", {})
-        return ImageRecipe(
-            train=request.override(TrainSettings, "train", usual.get("train", {})),
-            augment=request.override(ImageAugmentSettings, "augment", distortions),
+        is_bounded = self.data.train.is_bounded
+        augment = request.override(
+            ImageAugmentSettings, "augment", distortions if is_bounded else {}
         )
+        if not is_bounded and augment != ImageAugmentSettings():
+            raise InputError(
+                "augment.* options need images in [0, 1], and these lie outside it. Scale them "
+                "so, or distort them in your Dataset."
+            )
+        return ImageRecipe(
+            request.override(TrainSettings, "train", usual.get("train", {})), augment
+        )
+
+    def adapt_model(
+        self, request: RunRequest, blueprint: Blueprint, recipe: ImageRecipe
+    ) -> Blueprint:
+        """Standardised images need the parts that a scene's standardised features do."""
+        if request.start and request.start.origin.trained_on:
+            _require_same_scale(self.data, request.start)
+        if not self.data.train.is_standardised:
+            return blueprint
+        sections = merge(request.inherited, request.sections) | {"model": blueprint.model}
+        return Blueprint.from_sections(sections, data_kind="scene", backend=request.train.backend)
 
     def build_classifier(
         self, preprocessor: nn.Module, blueprint: Blueprint, config: dict[str, Any]
@@ -91,6 +111,7 @@ class ImageTask(Task[ImageRecipe, ImageClassifier]):
         network = blueprint.build(data.input_shape, len(ids), training=True)
         signatures = sign_images(data.train)[~test]
         origin = TrainingImages(images_fingerprint(data.train), _digest_masks(test), signatures)
+        origin.standardised = data.train.is_standardised
         return ImageClassifier(preprocessor, network, ids, data.class_names, config, origin)
 
     def cut_samples(self, job: Job[ImageClassifier], recipe: ImageRecipe, side: Mask) -> Samples:
@@ -103,8 +124,13 @@ class ImageTask(Task[ImageRecipe, ImageClassifier]):
     def score(self, job: Job[ImageClassifier]) -> Findings:
         _refuse_scene_options({"--refiner": job.refiner})
         tests, ids = self.test_sets, np.array(job.classifier.class_ids)
+        inherited = 0
+        if job.classifier.earlier and not job.assume_unseen:
+            known = np.concatenate([origin.signatures for origin in job.classifier.earlier])
+            tests, inherited = _leave_out(tests, known)
+            tell_of_inherited(inherited)
         findings = Findings({"samples": self.sizes | {"test": len(tests["test"])}, "test": None})
-        findings.left_out = {"trained_on": self.repeated, "no_data": 0}
+        findings.left_out = {"trained_on": self.repeated + inherited, "no_data": 0}
         for name, images in tests.items():
             if not len(images):
                 continue
@@ -137,6 +163,8 @@ class ImageTask(Task[ImageRecipe, ImageClassifier]):
                 f"{data.source}: its images are {found} (channels x height x width), and the model "
                 f"takes {wanted}. Resize or convert them."
             )
+        if classifier.origin.trained_on:
+            _require_same_scale(data, classifier)
         return cls(data)
 
     @classmethod
@@ -150,11 +178,14 @@ class ImageTask(Task[ImageRecipe, ImageClassifier]):
         if job.assume_unseen or classifier.origin.trained_on is None:
             return cls(replace(data, tests=tests))
         if not len(known):
-            own = cls.reopen_to_sign(run, classifier).restore_split(run, classifier)
-            known = sign_images(own.data.train)[~own.split.test]
-        fresh = {name: s.subset(~np.isin(sign_images(s), known)) for name, s in tests.items()}
-        repeated = sum(len(tests[name]) - len(fresh[name]) for name in tests)
+            known = cls.sign_origin(run, classifier).signatures
+        fresh, repeated = _leave_out(tests, known)
         return cls(replace(data, tests=fresh), repeated=repeated)
+
+    @classmethod
+    def sign_origin(cls, run: StrPath, classifier: ImageClassifier) -> TrainingImages:
+        own = cls.reopen_to_sign(run, classifier).restore_split(run, classifier)
+        return replace(classifier.origin, signatures=sign_images(own.data.train)[~own.split.test])
 
     def restore_split(self, run: StrPath, classifier: ImageClassifier) -> Self:
         saved, seed = classifier.config["data"], classifier.config["train"]["seed"]
@@ -223,8 +254,26 @@ def _write_table(
     return {"classes": [{"id": key, "name": names.get(key), "images": counts[key]} for key in ids]}
 
 
+def _leave_out(
+    tests: dict[str, ImageSet], known: NDArray[np.int64]
+) -> tuple[dict[str, ImageSet], int]:
+    """Return the sets without the images that have these signatures, and how many those are."""
+    fresh = {name: s.subset(~np.isin(sign_images(s), known)) for name, s in tests.items()}
+    return fresh, sum(len(tests[name]) - len(fresh[name]) for name in tests)
+
+
 def _digest_masks(*masks: Mask) -> str:
     return fingerprint(map(np.flatnonzero, masks))
+
+
+def _require_same_scale(data: ImageData, classifier: Classifier) -> None:
+    scales = ("in [0, 1]", "standardised")
+    learned = getattr(classifier.origin, "standardised", data.train.is_standardised)
+    if data.train.is_standardised != learned:
+        raise InputError(
+            f"{data.source}: its images are {scales[not learned]}, and those that the model "
+            f"learned from were {scales[learned]}. Pass them from Python, scaled as those were."
+        )
 
 
 def _as_tested(images: ImageSet, device: torch.device) -> Samples:

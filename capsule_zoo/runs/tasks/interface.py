@@ -132,6 +132,10 @@ class Task(Protocol[RecipeT, ClassifierT]):
                 "changed. Put that back, or add --assume-unseen if none of these was trained on."
             ) from error
 
+    @classmethod
+    def sign_origin(cls, run: StrPath, classifier: ClassifierT) -> Any:
+        """Return a format 1 run's origin, with the signatures that its own data gives."""
+
     def was_learned_by(self, classifier: ClassifierT) -> bool:
         """Whether this is the very cube or set of images that it was trained on."""
         return is_fingerprint_of(classifier.origin.trained_on, self.data)
@@ -153,6 +157,15 @@ class Task(Protocol[RecipeT, ClassifierT]):
 
 
 AnyTask = Task[Any, Any]
+
+
+def tell_of_inherited(count: int) -> None:
+    """Say how many test samples are not scored because of the weights that a run began with."""
+    if count:
+        notice(
+            f"{count:,} test samples are not scored, as the weights that this run started from "
+            "have learned from them. The earlier run's --split and --seed would keep them apart."
+        )
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.ndimage import maximum_filter
 
 from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo._base.files import Claim, Output, StrPath, atomic_path, user_path
@@ -23,6 +24,7 @@ from capsule_zoo.runs.folder import LABELS, MAP, SPLIT
 from capsule_zoo.runs.mapping import as_trained, map_scene, network_tiles, refine_tiles
 from capsule_zoo.runs.reopening import (
     Flags,
+    find_inherited_pixels,
     find_own_pixels,
     find_own_scene,
     match_class_ids,
@@ -32,7 +34,13 @@ from capsule_zoo.runs.reopening import (
 )
 from capsule_zoo.runs.request import RunRequest
 from capsule_zoo.runs.saved import model_file
-from capsule_zoo.runs.tasks.interface import Findings, Recipe, Task, optional_step
+from capsule_zoo.runs.tasks.interface import (
+    Findings,
+    Recipe,
+    Task,
+    optional_step,
+    tell_of_inherited,
+)
 from capsule_zoo.scenes.features.augment import AugmentSettings
 from capsule_zoo.scenes.features.patches import ScenePatches
 from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
@@ -42,7 +50,7 @@ from capsule_zoo.scenes.io.reader import ReadOptions
 from capsule_zoo.scenes.labels.legend import read_legend
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.splits.masks import SIDES, Split, read_masks, save_split
-from capsule_zoo.scenes.splits.split import make_split
+from capsule_zoo.scenes.splits.split import SPATIAL, make_split
 from capsule_zoo.scenes.splits.stratified import Mask
 from capsule_zoo.scenes.transfer.recognition import find_training_pixels, sign_pixels
 from capsule_zoo.scenes.transfer.training_scene import (
@@ -186,6 +194,10 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
         if not job.world.is_main:
             return Findings()
         split = replace(self.split, test=self.split.test & (mapped.ids > 0))
+        if job.classifier.earlier and not job.assume_unseen:
+            inherited = split.test & self._find_inherited(job.classifier)
+            tell_of_inherited(int(inherited.sum()))
+            split = replace(split, test=split.test & ~inherited)
         truth = self.labels[split.test]
         metrics: dict[str, Any] = {"samples": self.sizes | {"test": len(truth)}, "test": None}
         for name, ids in (("test", mapped.ids), ("refined", mapped.refined)):
@@ -264,12 +276,9 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
             train[rows, cols], test[rows, cols] = True, False
             labels[rows, cols] = np.array(classifier.class_ids)[classes]
         if (own_pixels is None or origin.scenes) and not job.assume_unseen:
-            used = classifier.used_bands
             if not len(origin.signatures):
-                own = cls.reopen_to_sign(run, classifier).data
-                signatures = sign_pixels(own, used, origin.training_pixels)
-                origin = replace(origin, sensor=Sensor.from_scene(own), signatures=signatures)
-            test &= ~find_training_pixels(scene, used, labelled, origin)
+                origin = cls.sign_origin(run, classifier)
+            test &= ~find_training_pixels(scene, classifier.used_bands, labelled, origin)
         if unknown := sorted(set(labels[test].tolist()) - set(classifier.class_ids)):
             notice(f"The model never learned class ids {unknown}, so their pixels count as errors.")
         split = Split(train, np.zeros_like(train), test)
@@ -277,6 +286,12 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
 
     def was_learned_by(self, classifier: SceneClassifier) -> bool:
         return find_own_scene(classifier.origin, self.data) is not None
+
+    @classmethod
+    def sign_origin(cls, run: StrPath, classifier: SceneClassifier) -> TrainingScene:
+        own, origin = cls.reopen_to_sign(run, classifier).data, classifier.origin
+        signatures = sign_pixels(own, classifier.used_bands, origin.training_pixels)
+        return replace(origin, sensor=Sensor.from_scene(own), signatures=signatures)
 
     def restore_split(self, run: StrPath, classifier: SceneClassifier) -> Self:
         folder, config = model_file(run).parent, classifier.config
@@ -387,6 +402,14 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
         )
         colours = scene.class_colours | given
         return replace(self, data=replace(scene, class_names=names, class_colours=colours))
+
+    def _find_inherited(self, classifier: SceneClassifier) -> Mask:
+        """Return the pixels that earlier runs learned; in a spatial split, all in their reach."""
+        found = find_inherited_pixels(self.data, self.labels > 0, classifier.earlier)
+        found &= ~(self.split.train | self.split.validation)
+        name = str(classifier.config.get("data", {}).get("split")).lower()
+        is_spatial = name.startswith(SPATIAL) and self.split.train.any()
+        return maximum_filter(found, classifier.input_shape[1]) if is_spatial else found
 
     def _is_relabelled(self, classifier: SceneClassifier, flags: Flags) -> bool:
         """Whether this copy of the run's cube comes with other labels than the run's."""

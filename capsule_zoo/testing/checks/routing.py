@@ -48,6 +48,8 @@ class RoutingChecks(modules.ModuleChecks):
             results |= require_shape("couplings", out.couplings, **axes)
         if out.logits is not None:
             results |= require_shape("logits", out.logits, batch=batch, parent=parent)
+        if isinstance(out.loss, Tensor) and module.training:
+            results["loss"] = out.loss
         return results
 
     def check_declarations(self) -> None:

@@ -1,4 +1,5 @@
 import difflib
+import os
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,8 @@ class TimmFrontend(Frontend):
     Args:
         backbone: A name in ``timm.list_models()``, perhaps with a tag: ``resnet18.a1_in1k``.
         stage: The last stage to keep, counted from 0. Each usually halves the height and width.
-        pretrained: Start from the backbone's published weights, which timm downloads once.
+        pretrained: Start from the backbone's published weights, which timm downloads once. By
+            default, if ``backbone`` has a tag, which is the name of such weights.
         weights: A file of the whole backbone's weights, to start from in place of the download.
         zoom: Enlarge the input this many times first. By default 2 if it is under 64 pixels.
         normalise: Scale inputs in [0, 1] by the mean and deviation that the backbone was made
@@ -38,7 +40,7 @@ class TimmFrontend(Frontend):
         *,
         backbone: str = "resnet18",
         stage: int = 1,
-        pretrained: bool = False,
+        pretrained: bool | None = None,
         weights: str | None = None,
         zoom: int | None = None,
         normalise: bool = True,
@@ -49,6 +51,8 @@ class TimmFrontend(Frontend):
             raise ValueError(f"it needs stage >= 0 and zoom >= 1, got {stage} and {zoom}.")
         if weights is not None and not Path(weights).expanduser().is_file():
             raise ValueError(f"weights: {weights} is no file. Check the path.")
+        if pretrained is None:
+            pretrained = "." in backbone
         channels = input_shape[0]
         self.zoom = zoom or (2 if min(input_shape[1:]) < _SMALL_INPUT else 1)
         self.freeze = freeze
@@ -102,6 +106,8 @@ def _cut_backbone(
     if hasattr(whole, "feature_hooks"):
         # The EfficientNet family's own wrapper would keep, and run, the later stages too.
         options["feature_cls"] = "getter"
+    if load and weights is None and os.environ.get("CAPSULE_ZOO_OFFLINE", "0") not in ("", "0"):
+        weights = _find_in_cache(name, whole.pretrained_cfg.get("hf_hub_id"))
     if weights is not None:
         options["pretrained_cfg_overlay"] = {"file": str(Path(weights).expanduser())}
     try:
@@ -114,3 +120,15 @@ def _cut_backbone(
             f"the weights of '{name}' could not be loaded from {weights or 'the network'} "
             f"({cause}). Give a whole file of them as frontend.weights, or train from scratch"
         ) from error
+
+
+def _find_in_cache(name: str, repository: str | None) -> str:
+    from huggingface_hub import try_to_load_from_cache
+
+    path = try_to_load_from_cache(repository, "model.safetensors") if repository else None
+    if not isinstance(path, str):
+        raise ValueError(
+            f"CAPSULE_ZOO_OFFLINE forbids downloading the weights of '{name}'. Unset it, or give a "
+            "file of them as frontend.weights"
+        )
+    return path
