@@ -128,7 +128,8 @@ def check_workflows(device: str, model: str) -> None:
 
 def write_images(folder: Path) -> dict[str, object]:
     digits = load_digits()
-    np.savez(folder / "digits.npz", images=digits.images[:40] / 16, labels=digits.target[:40])
+    images = np.kron(digits.images[:40] / 16, np.ones((1, 3, 3)))
+    np.savez(folder / "digits.npz", images=images, labels=digits.target[:40])
     return {"data": folder / "digits.npz"}
 
 
