@@ -1,4 +1,4 @@
-"""Three passes of dynamic routing on any backend: the work that is checked and timed."""
+"""Dynamic routing on any backend: the work that is checked and timed."""
 
 import time
 from collections.abc import Callable, Sequence

@@ -20,7 +20,8 @@ def check(backend, tensors, normaliser="softmax", tolerance=2e-5, floor=1e-2, **
     assert_near(actual, results(tensors, None, normaliser, **options), tolerance, floor)
 
 
-@settings(max_examples=8 if INTERPRETED else 50)
+# On a GPU, each shape is compiled.
+@settings(max_examples=8 if INTERPRETED or torch.cuda.is_available() else 50)
 @given(
     sizes=st.tuples(
         st.integers(1, 8) | st.integers(9, 20 if INTERPRETED else 40),
