@@ -21,6 +21,7 @@ from capsule_zoo.scenes.features.preprocessing import Preprocessor
 from capsule_zoo.scenes.labels.legend import read_legend
 from capsule_zoo.scenes.scene import Colour
 from capsule_zoo.scenes.transfer.training_scene import TrainingScene
+from capsule_zoo.scenes.trust.gauge import Gauge
 from capsule_zoo.training.world import World
 
 
@@ -110,10 +111,18 @@ class ImageClassifier(Classifier):
 
 
 class SceneClassifier(Classifier):
-    """Classifies the centre pixel of a patch of a cube."""
+    """Classifies the centre pixel of a patch of a cube.
+
+    Attributes:
+        gauge: Gives a map its confidence and novelty. ``forward`` does not use it.
+    """
 
     preprocessor: Preprocessor
     origin: TrainingScene
+
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        self.gauge = Gauge()
 
     @property
     def input_shape(self) -> InputShape:
@@ -179,3 +188,5 @@ class Job(Generic[ClassifierT]):
     allow_unfamiliar: bool = False
     assume_unseen: bool = False
     patchwise: bool = False
+    raw_scores: bool = False
+    map_unknown: bool = False

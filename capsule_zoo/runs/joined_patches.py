@@ -10,7 +10,6 @@ from torch import Tensor
 from capsule_zoo._base.errors import InputError
 from capsule_zoo.maps.refiner import IN_MEMORY_BYTES, unload
 from capsule_zoo.scenes.features.patches import ScenePatches
-from capsule_zoo.training.batches import Batch
 
 # Between the places of two scenes, so that neither is taken for the other's neighbour.
 _GAP = 1000
@@ -55,7 +54,7 @@ class JoinedPatches(ScenePatches):
             unload(self._stored)
         return centres
 
-    def batch(self, indices: Tensor, *, augment: bool) -> Batch:
-        batch = super().batch(indices, augment=augment)
+    def cut(self, indices: Tensor, *, augment: bool) -> Tensor:
+        patches = super().cut(indices, augment=augment)
         unload(self._stored)
-        return batch
+        return patches

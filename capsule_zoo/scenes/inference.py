@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from capsule_zoo.models.model import Model, scan_matches_forward
 from capsule_zoo.scenes.features.preprocessing import Preprocessor
 from capsule_zoo.scenes.features.smoothing import crop
 from capsule_zoo.scenes.scene import Scene
+from capsule_zoo.scenes.trust.gauge import Gauge, favour, view_scales
 from capsule_zoo.scenes.windows import Block, as_values, blocks, read_each
 
 LARGEST_SIDE = 192
@@ -23,6 +24,7 @@ TILE_VALUES = 1 << 23
 RUN_VALUES = 1 << 18
 BATCH_VALUES = 1 << 21
 LARGEST_BATCH = 256
+_GAUGED_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,31 @@ class Tile:
         cols: Likewise.
         scores: (height, width, classes); zero where not ``valid``.
         valid: (height, width): the pixels that were scored, which are those that have data.
+        probabilities: Like ``scores``, from a gauge. This and the next two are None without one.
+        novelty: (height, width): above 1 where a pixel is unlike all training pixels.
+        embedded: (height, width, n): the points between which novelty is measured.
     """
 
     rows: slice
     cols: slice
     scores: NDArray[np.float32]
     valid: NDArray[np.bool_]
+    probabilities: NDArray[np.float32] | None = None
+    novelty: NDArray[np.float32] | None = None
+    embedded: NDArray[np.float32] | None = None
+
+    @property
+    def confidence(self) -> NDArray[np.float32]:
+        """Probabilities in which the best of ``scores`` leads; without any, the scores."""
+        if self.probabilities is None:
+            return self.scores
+        mapped = torch.from_numpy(self.scores.argmax(axis=-1))
+        return favour(torch.from_numpy(self.probabilities), mapped).numpy() * self.valid[..., None]
+
+    @property
+    def unknown(self) -> NDArray[np.bool_]:
+        """The pixels that are unlike all training pixels; none without a gauge."""
+        return self.valid & (self.novelty is not None and self.novelty > 1)
 
     def best_ids(self, class_ids: Sequence[int]) -> NDArray[np.int32]:
         """Return the id of each pixel's best class, and 0 where there is no data."""
@@ -60,7 +81,12 @@ def list_tiles(scene: Scene, only: NDArray[np.bool_] | None = None) -> list[Bloc
 
 @torch.no_grad()
 def score_tiles(
-    scene: Scene, tiles: list[Block], preprocessor: Preprocessor, network: Model, patchwise: bool
+    scene: Scene,
+    tiles: list[Block],
+    preprocessor: Preprocessor,
+    network: Model,
+    patchwise: bool,
+    gauge: Gauge | None = None,
 ) -> Iterator[Tile]:
     """Score every pixel of these tiles that has data, on the modules' device.
 
@@ -77,15 +103,41 @@ def score_tiles(
         reduced, has_data = _project(scene, preprocessor, stored)
         valid = crop(has_data, reach)[0, ..., 0]
         scores = reduced.new_zeros(*valid.shape, network.num_classes)
-        if valid.any() and scans:
-            scanned = network.scan(preprocessor.smoothed(reduced, has_data))
-            scores = torch.where(valid[..., None], scanned.float(), scores)
-        elif valid.any():
-            patches = _cut_patches(preprocessor, reduced, has_data, valid, patchwise)
+        features = None
+        if valid.any():
+            features = preprocessor.smoothed(reduced, has_data)
+        if features is not None and scans:
+            scores = torch.where(valid[..., None], network.scan(features).float(), scores)
+        elif features is not None:
+            images = [reduced, has_data] if patchwise else [features.permute(0, 2, 3, 1)]
+            patches = _cut_patches(preprocessor, images, valid, patchwise)
             scores[valid] = torch.cat([network(batch).scores for batch in patches]).float()
         tile = Tile(*block, scores.cpu().numpy(), valid.cpu().numpy())
         _require_finite(scene, tile)
+        if gauge is not None:
+            tile = _read_gauge(tile, gauge, preprocessor, features, scores)
         yield tile
+
+
+def _read_gauge(
+    tile: Tile, gauge: Gauge, preprocessor: Preprocessor, features: Tensor | None, scores: Tensor
+) -> Tile:
+    """Add the gauge's readings. ``features`` is None if no pixel has data."""
+    shape = tile.valid.shape
+    widths = {
+        "probabilities": scores.shape[2:],
+        "novelty": (),
+        "embedded": gauge.references.shape[1:],
+    }
+    found = {name: np.zeros((*shape, *width), np.float32) for name, width in widths.items()}
+    if features is not None:
+        views = view_scales(features, preprocessor)[0]
+        for top in range(0, shape[0], _GAUGED_ROWS):
+            run = slice(top, top + _GAUGED_ROWS)
+            reading = gauge(views[run].flatten(0, 1), scores[run].flatten(0, 1))
+            for name, values in reading._asdict().items():
+                found[name][run] = values.unflatten(0, (-1, shape[1])).cpu().numpy()
+    return replace(tile, **found)
 
 
 @torch.no_grad()
@@ -124,12 +176,9 @@ def _project(
 
 
 def _cut_patches(
-    preprocessor: Preprocessor, reduced: Tensor, has_data: Tensor, valid: Tensor, patchwise: bool
+    preprocessor: Preprocessor, images: list[Tensor], valid: Tensor, patchwise: bool
 ) -> Iterator[Tensor]:
     """Yield batches of the ``valid`` pixels' features, smoothed patch by patch or all at once."""
-    images = [reduced, has_data]
-    if not patchwise:
-        images = [preprocessor.smoothed(*images).permute(0, 2, 3, 1)]
     side = images[0].shape[1] - valid.shape[0] + 1
     windows = [x[0].unfold(0, side, 1).unfold(1, side, 1).permute(0, 1, 3, 4, 2) for x in images]
     batch = max(1, min(LARGEST_BATCH, BATCH_VALUES // (side * side * images[0].shape[3])))

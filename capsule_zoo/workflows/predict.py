@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from capsule_zoo._base.errors import without_notices
+from capsule_zoo._base.errors import InputError, without_notices
 from capsule_zoo._base.files import StrPath, StrPaths, claim_outputs, list_paths, user_path
 from capsule_zoo._base.progress import Progress, silent
 from capsule_zoo.registry.components import Spec, resolve
@@ -24,6 +24,10 @@ def predict(
     *,
     out: StrPath,
     confidence: StrPath | None = None,
+    raw_scores: bool = False,
+    mask: StrPath | None = None,
+    novelty: StrPath | None = None,
+    map_unknown: bool = False,
     legend: StrPath | None = None,
     refiner: Spec | None = None,
     patchwise: bool = False,
@@ -42,7 +46,11 @@ def predict(
         data: A scene, several, or images; the run's own by default.
         out: A map (.npy, .h5, .png, .tif or .hdr), or a .csv for images. For several scenes, a
             folder, or a name in which ``{name}`` stands for each one's; the result has ``maps``.
-        confidence: A file for every class's score at every pixel.
+        confidence: A file for every class's probability at every pixel.
+        raw_scores: Write the network's or the refiner's own scores there instead.
+        mask: A map with 2 where a pixel is unlike all training pixels, and 1 elsewhere.
+        novelty: A file for how unlike them each pixel is. The mask marks values above 1.
+        map_unknown: Give those pixels a class of their own in ``out``, after the last id.
         legend: A table or QGIS style with the classes' colours, in place of the run's.
         refiner: Refine the map. Without one it is the network's own.
         patchwise: Classify each pixel's patch on its own: the same scores, far more slowly.
@@ -57,7 +65,11 @@ def predict(
     chosen = resolve("refiner", refiner).build() if refiner is not None else None
     if (devices or 1) > 1:
         require_shareable(classifier.config)
-    out, scores = user_path(out), None if confidence is None else user_path(confidence)
+    if raw_scores and confidence is None:
+        raise InputError("--raw-scores says what --confidence FILE holds. Add that.")
+    out, asked = user_path(out), {"confidence": confidence, "mask": mask, "novelty": novelty}
+    layers = {name: user_path(path) for name, path in asked.items() if path is not None}
+    writing = {"raw_scores": raw_scores, "map_unknown": map_unknown}
     scenes = _list_several(classifier, {"data": data, **flags}, NAME in str(out))
     names = [
         *list_data_files(classifier.config.get("data", {})),
@@ -72,10 +84,10 @@ def predict(
         again = partial(
             again, legend=legend, refiner=refiner, force=force, devices=devices, progress=progress
         )
-        files = {"out": out, "confidence": scores}
-        return predict_each(again, scenes, files, force=force, inputs=inputs)
+        files = {"out": out, **layers}
+        return predict_each(partial(again, **writing), scenes, files, force=force, inputs=inputs)
     task_class, share = find_task_class(classifier), partial(again, data, out=out)
-    outputs = task_class.list_outputs(out, scores) if devices == 1 or is_main_process() else []
+    outputs = task_class.list_outputs(out, layers) if devices == 1 or is_main_process() else []
     with (
         claim_outputs(outputs, force=force, inputs=inputs) as claim,
         join_processes(device, devices, share) as world,
@@ -83,8 +95,10 @@ def predict(
         with world.main_first():
             task = task_class.reopen(classifier, {"data": data, **flags})
         classifier.to(world.device)
-        job = Job(classifier, world, progress, chosen, allow_unfamiliar, patchwise=patchwise)
-        return {"out": str(out), **task.predict(job, out, scores, claim)}
+        job = Job(
+            classifier, world, progress, chosen, allow_unfamiliar, patchwise=patchwise, **writing
+        )
+        return {"out": str(out), **task.predict(job, out, layers, claim)}
 
 
 def _list_several(classifier: Classifier, flags: Flags, even_one: bool) -> dict[str, str]:

@@ -32,9 +32,8 @@ def predict_each(
         raise InputError(f"{outputs['out']}: two outputs would share a file. Name them apart.")
     for own in files.values() if is_main_process() else ():
         # So that no map is made before a later one turns out to be in the way.
-        with claim_outputs(
-            SceneTask.list_outputs(own["out"], own.get("confidence")), force=force, inputs=inputs
-        ):
+        layers = {key: path for key, path in own.items() if key != "out"}
+        with claim_outputs(SceneTask.list_outputs(own["out"], layers), force=force, inputs=inputs):
             pass
     maps, refusals = [], []
     for name, scene in scenes.items():

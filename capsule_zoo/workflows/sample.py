@@ -9,6 +9,7 @@ from capsule_zoo._base.progress import Progress, silent
 from capsule_zoo.evaluation.sampling import STRATIFIED, allocate_points, draw_points, expect_error
 from capsule_zoo.scenes.labels.points import list_point_outputs, write_points
 from capsule_zoo.workflows.class_maps import open_map
+from capsule_zoo.workflows.propose import propose_points
 
 _STANDARD_ERROR = 0.02
 _PER_CLASS = 50
@@ -18,11 +19,13 @@ def sample(
     run: StrPath,
     data: StrPath | None = None,
     *,
-    out: StrPath = "sample.gpkg",
+    out: StrPath | None = None,
     standard_error: float | str | None = None,
     expected_accuracy: float | str = 0.5,
     points: int | None = None,
     per_class: int | None = None,
+    uncertain: int | None = None,
+    within: StrPath | None = None,
     seed: int = 0,
     nodata: float | None = None,
     force: bool = False,
@@ -33,11 +36,14 @@ def sample(
 
     Args:
         run: A run, whose map of ``data`` is sampled, or any classified raster.
-        out: A .gpkg or .csv. Once it has been filled in, not even ``force`` replaces it.
+        out: A .gpkg or .csv; sample.gpkg by default. Once filled in, it is never replaced.
         standard_error: The target for overall accuracy, such as 0.02, the default, or "2%".
         expected_accuracy: A guess at the map's. The default holds the target for any map.
         points: How many to draw, in place of a target.
         per_class: The least for each class: 50, or its equal share of fewer ``points``.
+        uncertain: Propose so many points for the next training instead, by default as
+            uncertain.gpkg. They are no random sample.
+        within: Propose only pixels that this label file or mask covers.
         nodata: A raster's value that means no data, if the file does not declare it.
         mapping: The options of ``predict`` that make a run's map, such as ``refiner``.
     """
@@ -49,7 +55,16 @@ def sample(
     for flag, value, lowest in (("--per-class", per_class, 2), ("--seed", seed, 0)):
         if value is not None and value < lowest:
             raise InputError(f"{flag} {value}: give {lowest} or more.")
-    out = user_path(out)
+    if uncertain is not None:
+        others = {"points": points, "standard_error": standard_error, "per_class": per_class}
+        others |= {"nodata": nodata, "refiner": mapping.pop("refiner", None)}
+        for name in (name for name, value in others.items() if value is not None):
+            raise InputError(f"--{name.replace('_', '-')} does not go with --uncertain. Drop one.")
+        how = {"out": out or "uncertain.gpkg", "seed": seed, "force": force, "progress": progress}
+        return propose_points(run, uncertain, within=within, data=data, **how, **mapping)
+    if within is not None:
+        raise InputError("--within is for --uncertain: a random sample covers the whole map.")
+    out = user_path(out or "sample.gpkg")
     with (
         claim_outputs(list_point_outputs(out), force=force),
         open_map(run, nodata, progress, {"data": data, **mapping}) as classes,

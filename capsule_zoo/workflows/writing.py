@@ -96,6 +96,8 @@ def fit_and_save(plan: Plan, samples: TrainingSet, state: State | None, folder: 
             f"{changed[0]} was changed in training, but is no tensor, so the saved model has its "
             "first value. Keep it in a buffer (register_buffer), and change that in place."
         )
+    with optional_step("calibration", {}):
+        plan.task.calibrate(job, plan.recipe, samples.train)
     if job.world.is_main:
         files.write_history(folder, outcome.history)
         save(job.classifier, folder / files.MODEL)

@@ -58,7 +58,7 @@ if __name__ == "__main__":
             cz.train("scene.h5", options=SCENE, out="unfinished", progress=stop_midway)
     for picture in ("report.html", "map.png"):
         Path("finished", picture).unlink()
-    cz.predict("finished", out="map.npy", confidence="scores.npy")
+    cz.predict("finished", out="map.npy", confidence="scores.npy", raw_scores=True)
     expected = {}
     for name, (model, shape, options) in MODELS.items():
         out = Path(f"models/{name}.safetensors")

@@ -20,7 +20,7 @@ def _in_a_copy(request, tmp_path, monkeypatch):
 
 
 def assert_recorded_scores(run, tolerance):
-    cz.predict(run, "scene.h5", out="new-map.npy", confidence="new-scores.npy")
+    cz.predict(run, "scene.h5", out="new-map.npy", confidence="new-scores.npy", raw_scores=True)
     np.testing.assert_allclose(np.load("new-scores.npy"), np.load("scores.npy"), atol=tolerance)
     assert (np.load("new-map.npy") == np.load("map.npy")).all()
 

@@ -59,7 +59,7 @@ def test_every_format_holds_the_models_classes_and_scores(scene_run, survey, tmp
         pytest.importorskip("rasterio")
     data, ids, scores = survey
     out, confidence = tmp_path / f"map{suffix}", tmp_path / f"scores{suffix.replace('png', 'npy')}"
-    cz.predict(scene_run, data, out=out, confidence=confidence)
+    cz.predict(scene_run, data, out=out, confidence=confidence, raw_scores=True)
     np.testing.assert_array_equal(read_map(out), ids)
     np.testing.assert_allclose(read_map(confidence), scores, atol=1e-4)
 

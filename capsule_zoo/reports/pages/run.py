@@ -12,6 +12,7 @@ from capsule_zoo.evaluation.scoreboard import describe_better_baseline, list_fig
 from capsule_zoo.maps.colours import ORANGE
 from capsule_zoo.reports.pages.image_figures import lay_out_images
 from capsule_zoo.reports.pages.privacy import hide_folders
+from capsule_zoo.reports.pages.reliability_figure import lay_out_reliability
 from capsule_zoo.reports.pages.rendering import Line, inline_picture, line_chart, write_page
 from capsule_zoo.reports.pages.scene_figures import lay_out_scene
 from capsule_zoo.runs.classifier import Classifier, ImageClassifier, SceneClassifier
@@ -50,6 +51,7 @@ def write_run_report(
         better_baseline=test and describe_better_baseline(metrics["model"], list_figures(metrics)),
         by_distance=distances and _chart_distances(distances),
         confusion=test and _shade_confusion(test),
+        reliability=lay_out_reliability(classifier, metrics),
         curves=history and _chart_history(history),
         command=config["command"],
         config=format_yaml(config),

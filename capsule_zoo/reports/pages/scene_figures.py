@@ -21,7 +21,7 @@ SPECTRA_PER_CLASS = 500
 _LOSSLESS_PIXELS = 200 * 200
 _PALE = (205, 208, 212)
 _KEY = {"train": (20, 20, 20), "validation": (235, 120, 0), "test": _PALE}
-_KEY |= {"right": _PALE, "wrong": (200, 0, 30)}
+_KEY |= {"right": _PALE, "wrong": (200, 0, 30), "familiar": _PALE, "unknown": (60, 60, 60)}
 
 
 def lay_out_scene(
@@ -31,6 +31,8 @@ def lay_out_scene(
     predicted: NDArray[Any],
     confidence: NDArray[Any],
     refined: NDArray[Any] | None,
+    unknown: NDArray[np.bool_] | None = None,
+    refined_confidence: NDArray[Any] | None = None,
     overview: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Return what the page shows of a scene. The cube is read once, a strip at a time.
@@ -50,8 +52,11 @@ def lay_out_scene(
     used = split.train | split.validation | split.test
     channels, spectra = _read_once(scene, np.where(used, labels, 0), step, bands)
     ramp = colormaps["magma"].resampled(32)
-    shades = ramp(confidence[shown], bytes=True)[..., :3]
-    shades[predicted[shown] == 0] = WHITE
+
+    def paint_confidence(values: NDArray[Any]) -> str:
+        shades = ramp(values[shown], bytes=True)[..., :3]
+        shades[predicted[shown] == 0] = WHITE
+        return inline_picture(shades, lossy=lossy)
 
     def paint_masks(**masks: NDArray[np.bool_]) -> str:
         sides = [mask[shown][..., None] for mask in masks.values()]
@@ -60,8 +65,12 @@ def lay_out_scene(
     pictures = {
         "false_colour": inline_picture(255 * stretch_contrast(channels), lossy=lossy),
         "split": paint_masks(train=split.train, validation=split.validation, test=split.test),
-        "confidence": inline_picture(shades, lossy=lossy),
+        "confidence": paint_confidence(confidence),
     }
+    if unknown is not None:
+        pictures["unknown"] = paint_masks(unknown=unknown, familiar=predicted > 0)
+        if refined_confidence is not None:
+            pictures["refined_confidence"] = paint_confidence(refined_confidence)
     for name, found in {"labels": labels, "predicted": predicted, "refined": refined}.items():
         if found is not None:
             pictures[name] = inline_picture(paint(found[shown], colours))
@@ -82,6 +91,7 @@ def lay_out_scene(
         },
         "shape": scene.shape,
         "step": step,
+        "unknown": None if unknown is None else unknown.sum() / max(1, np.count_nonzero(predicted)),
         "pictures": pictures,
         "band_names": band_names,
         "ramp": ",".join(map(hex_colour, ramp(np.linspace(0, 1, 9), bytes=True))),

@@ -22,6 +22,7 @@ from capsule_zoo.models.assembly import Blueprint
 from capsule_zoo.registry.config import merge
 from capsule_zoo.runs.classifier import Classifier, ImageClassifier, Job, TrainingImages
 from capsule_zoo.runs.folder import SPLIT
+from capsule_zoo.runs.layers import Layers
 from capsule_zoo.runs.reopening import Flags, read_array, reopen_data
 from capsule_zoo.runs.request import RunRequest
 from capsule_zoo.runs.saved import model_file
@@ -208,16 +209,16 @@ class ImageTask(Task[ImageRecipe, ImageClassifier]):
         return _as_tested(images.subset(chosen), job.world.device)
 
     @staticmethod
-    def list_outputs(out: Path, confidence: Path | None) -> list[Output]:
+    def list_outputs(out: Path, layers: Layers) -> list[Output]:
         if out.suffix.lower() != ".csv":
             raise InputError(f"{out}: predictions for images are a table. Name a .csv file.")
-        _refuse_scene_options({"--confidence": confidence})
+        _refuse_scene_options({f"--{name}": path for name, path in layers.items()})
         return [Output(out, begins_with(rb"image,class,name,score_"))]
 
     def predict(
-        self, job: Job[ImageClassifier], out: Path, confidence: Path | None, claim: Claim
+        self, job: Job[ImageClassifier], out: Path, layers: Layers, claim: Claim
     ) -> dict[str, Any]:
-        _refuse_scene_options({"--refiner": job.refiner})
+        _refuse_scene_options({"--refiner": job.refiner, "--map-unknown": job.map_unknown or None})
         images = self.data.tests.get("test", self.data.train)
         if self.data.tests:
             notice(

@@ -14,6 +14,7 @@ from capsule_zoo._base.files import Claim, Output, StrPath
 from capsule_zoo.images import ImageData
 from capsule_zoo.models.assembly import Blueprint
 from capsule_zoo.runs.classifier import ClassifierT, Job
+from capsule_zoo.runs.layers import Layers
 from capsule_zoo.runs.reopening import Flags
 from capsule_zoo.runs.request import RunRequest
 from capsule_zoo.scenes.scene import Scene
@@ -104,6 +105,9 @@ class Task(Protocol[RecipeT, ClassifierT]):
     def cut_samples(self, job: Job[ClassifierT], recipe: RecipeT, side: Mask) -> Samples:
         """Return one side of the split, as the training loop takes it."""
 
+    def calibrate(self, job: Job[ClassifierT], recipe: RecipeT, train: Samples) -> None:
+        """Fit whatever tells how far the trained network can be trusted."""
+
     def write_split(self, folder: Path) -> None:
         """Record which samples are on which side."""
 
@@ -147,11 +151,11 @@ class Task(Protocol[RecipeT, ClassifierT]):
         """Return at most so many test samples, drawn at random. Their labels mean nothing."""
 
     @staticmethod
-    def list_outputs(out: Path, confidence: Path | None) -> list[Output]:
+    def list_outputs(out: Path, layers: Layers) -> list[Output]:
         """Return the files that ``predict`` would write, or refuse what it cannot."""
 
     def predict(
-        self, job: Job[ClassifierT], out: Path, confidence: Path | None, claim: Claim
+        self, job: Job[ClassifierT], out: Path, layers: Layers, claim: Claim
     ) -> dict[str, Any]:
         """Write every sample's class, and return how many of each there are."""
 

@@ -1,7 +1,7 @@
 """Testing on several scenes in turn, and adding up what they show."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +12,7 @@ from scipy import ndimage
 
 from capsule_zoo.evaluation.baselines import Baselines, nearest_labels
 from capsule_zoo.evaluation.metrics import Score, add_scores, score
+from capsule_zoo.evaluation.reliability import add_reliabilities
 from capsule_zoo.runs.classifier import Job, SceneClassifier
 from capsule_zoo.runs.folder import MAP
 from capsule_zoo.runs.tasks.interface import Findings, optional_step
@@ -28,6 +29,7 @@ def score_scenes(
     rows, maps, exhibits, most = list[dict[str, Any]](), {}, dict[str, Any](), -1
     scores: dict[str, list[Score]] = {"test": [], "refined": []}
     left_out, training, metrics = Counter[str](), Counter[int](), dict[str, Any]()
+    reliabilities = defaultdict[str, list[Any]](list)
     audit = _Audit(job.classifier) if is_own else None
     for name, task in tasks:
         # Without a training side a scene makes no audit of its own.
@@ -41,6 +43,8 @@ def score_scenes(
         rows.append({"name": name, "samples": samples, "overall_accuracy": accuracy})
         for key, parts in scores.items():
             parts += filter(None, [found.metrics.get(key)])
+        for key, part in found.metrics.get("reliability", {}).items():
+            reliabilities[key].append(part)
         left_out.update(found.left_out)
         training.update(task.labels[task.split.train].tolist())
         step = math.ceil(max(predicted.shape) * math.sqrt(max(count, 4)) / _OVERVIEW_PIXELS)
@@ -56,6 +60,8 @@ def score_scenes(
     sizes = {side: sum(row["samples"][side] for row in rows) for side in rows[0]["samples"]}
     metrics |= {"samples": sizes, "test": None, "scenes": rows}
     metrics |= {key: add_scores(parts) for key, parts in scores.items() if parts}
+    if reliabilities:
+        metrics["reliability"] = {key: add_reliabilities(v) for key, v in reliabilities.items()}
     if audit and metrics["test"] and "failed" not in metrics:
         job.progress("Auditing the split", 0, None)
         with optional_step("audit", metrics):

@@ -1,7 +1,6 @@
 """A scene as a task."""
 
-from collections import Counter
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,12 +14,12 @@ from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo._base.files import Claim, Output, StrPath, atomic_path, user_path
 from capsule_zoo.evaluation.audit import audit
 from capsule_zoo.evaluation.metrics import score
-from capsule_zoo.maps.writers import list_map_outputs, map_writer
 from capsule_zoo.models.assembly import Blueprint
 from capsule_zoo.registry.config import saved_sections
 from capsule_zoo.registry.options import settings_from
 from capsule_zoo.runs.classifier import Job, SceneClassifier
 from capsule_zoo.runs.folder import LABELS, MAP, SPLIT
+from capsule_zoo.runs.layers import Layers, list_layer_outputs, needs_gauge, write_layers
 from capsule_zoo.runs.mapping import as_trained, map_scene, network_tiles, refine_tiles
 from capsule_zoo.runs.reopening import (
     Flags,
@@ -45,7 +44,6 @@ from capsule_zoo.scenes.features.augment import AugmentSettings
 from capsule_zoo.scenes.features.patches import ScenePatches
 from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
 from capsule_zoo.scenes.features.teacher import choose_unlabelled, teach_patches
-from capsule_zoo.scenes.georeference import pixel_area
 from capsule_zoo.scenes.io.reader import ReadOptions
 from capsule_zoo.scenes.labels.legend import read_legend
 from capsule_zoo.scenes.scene import Scene
@@ -59,6 +57,7 @@ from capsule_zoo.scenes.transfer.training_scene import (
     choose_landmarks,
     measure_covariance,
 )
+from capsule_zoo.scenes.trust.calibration import fit_gauge
 from capsule_zoo.sources.fingerprints import cube_fingerprint, fingerprint
 from capsule_zoo.sources.opening import DataSettings
 from capsule_zoo.training.batches import Samples
@@ -162,10 +161,12 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
         )
 
     def cut_patches(
-        self, classifier: SceneClassifier, recipe: SceneRecipe, side: Mask, is_taught: bool
+        self, classifier: SceneClassifier, recipe: SceneRecipe, side: Mask, with_unlabelled: bool
     ) -> ScenePatches:
-        """Cut one side's patches, and if ``is_taught`` those of unlabelled pixels too."""
-        unlabelled = choose_unlabelled(self.data, side, recipe.train.seed) if is_taught else None
+        """Cut one side's patches, and maybe those of unlabelled pixels too."""
+        unlabelled = (
+            choose_unlabelled(self.data, side, recipe.train.seed) if with_unlabelled else None
+        )
         scene = replace(self.data, labels=np.where(side, self.labels, 0))  # Hide all other labels.
         return ScenePatches(
             scene, classifier.preprocessor, side, classifier.class_ids, recipe.augment, unlabelled
@@ -173,15 +174,22 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
 
     def cut_samples(self, job: Job[SceneClassifier], recipe: SceneRecipe, side: Mask) -> Samples:
         classifier, seed = job.classifier, recipe.train.seed
-        has_teacher = bool(recipe.augment.unlabelled) and not recipe.preprocess.inductive
-        patches = self.cut_patches(
-            classifier, recipe, side, has_teacher and side is self.split.train
-        )
-        if len(patches.places) > len(patches):
+        with_unlabelled = side is self.split.train and not recipe.preprocess.inductive
+        patches = self.cut_patches(classifier, recipe, side, with_unlabelled)
+        if recipe.augment.unlabelled and len(patches.places) > len(patches):
             lesson = teach_patches(patches, classifier.preprocessor, seed)
             classifier.config["chosen"] = asdict(lesson)
             notice(lesson.describe())
         return patches.to(job.world.device)
+
+    def calibrate(self, job: Job[SceneClassifier], recipe: SceneRecipe, train: Samples) -> None:
+        assert isinstance(train, ScenePatches)
+        classifier, settings = job.classifier, recipe.train
+        parts = classifier.preprocessor, classifier.network
+        job.progress("Calibrating", 0, None)
+        gauge = fit_gauge(train, *parts, settings.epochs, settings.seed)
+        classifier.gauge = gauge.to(job.world.device)
+        job.world.copy_from_main(gauge)
 
     def write_split(self, folder: Path) -> None:
         save_split(folder / SPLIT, self.split)
@@ -203,6 +211,8 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
         for name, ids in (("test", mapped.ids), ("refined", mapped.refined)):
             if len(truth) and ids is not None:
                 metrics[name] = score(truth, ids[split.test], scene.class_names)
+        if len(truth):
+            metrics["reliability"] = mapped.measure_reliability(split.test, truth)
         if len(truth) and self.may_be_misnumbered:
             require_same_numbering(metrics["test"], job.classifier)
         if len(truth) and split.train.any():
@@ -219,6 +229,7 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
                 )
         exhibits = {"scene": scene, "split": split, "predicted": mapped.ids}
         exhibits |= {"confidence": mapped.confidence, "refined": mapped.refined}
+        exhibits |= {"unknown": mapped.unknown, "refined_confidence": mapped.refined_confidence}
         title = f"{config['model']['name']} on {Path(scene.source).name}"
 
         def draw_map(path: Path) -> None:
@@ -322,40 +333,20 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
         return patches.to(job.world.device)
 
     @staticmethod
-    def list_outputs(out: Path, confidence: Path | None) -> list[Output]:
-        scores = list_map_outputs(confidence, scores=True) if confidence else []
-        return list_map_outputs(out) + scores
+    def list_outputs(out: Path, layers: Layers) -> list[Output]:
+        return list_layer_outputs(out, layers)
 
     def predict(
-        self, job: Job[SceneClassifier], out: Path, confidence: Path | None, claim: Claim
+        self, job: Job[SceneClassifier], out: Path, layers: Layers, claim: Claim
     ) -> dict[str, Any]:
         claim.add_inputs(getattr(self.data.cube, "paths", ()))
+        gauged = needs_gauge(job, layers)
         scene = as_trained(job.classifier, self.data, familiar_only=not job.allow_unfamiliar)
-        tiles = refine_tiles(job, scene, network_tiles(job, scene))
+        tiles = refine_tiles(job, scene, network_tiles(job, scene, gauged=gauged))
         if not job.world.is_main:
             list(tiles)
             return {}
-        ids, names, counts = job.classifier.class_ids, job.classifier.class_names, Counter[int]()
-        with ExitStack() as stack:
-            writer = map_writer(out, self.data, ids, names, colours=job.classifier.colours)
-            classes, scores = stack.enter_context(writer), None
-            if confidence is not None:
-                writer = map_writer(confidence, self.data, ids, names, scores=True)
-                scores = stack.enter_context(writer)
-            for tile in tiles:
-                best = tile.best_ids(ids)
-                classes.write(tile.rows, tile.cols, best)
-                counts.update(best.ravel().tolist())
-                if scores is not None:
-                    values = np.where(tile.valid[..., None], tile.scores, np.float32("nan"))
-                    scores.write(tile.rows, tile.cols, values)
-            claim.check()
-        area = pixel_area(self.data)
-        rows = []
-        for key in ids:
-            size = {"pixels": counts[key], "area_m2": None if area is None else counts[key] * area}
-            rows.append({"id": key, "name": names.get(key), **size})
-        return {"shape": list(scene.shape[:2]), "no_data": counts[0], "classes": rows}
+        return write_layers(job, self.data, tiles, out, layers, claim)
 
     @cached_property
     def _cube_fingerprint(self) -> str:

@@ -121,14 +121,14 @@ class SeveralScenesTask(SceneTask):
         )
 
     def cut_patches(
-        self, classifier: SceneClassifier, recipe: SceneRecipe, side: Mask, is_taught: bool
+        self, classifier: SceneClassifier, recipe: SceneRecipe, side: Mask, with_unlabelled: bool
     ) -> ScenePatches:
         held_out = [sheet for sheet in self.sheets if not sheet.count("train")]
 
         def cut(sheet: Sheet) -> ScenePatches:
             mask = sheet.split.train if side is self.split.train else sheet.split.validation
             scene, unlabelled = replace(self._open(sheet), labels=sheet.labels * mask), None
-            if is_taught:
+            if with_unlabelled:
                 most = MOST_TAUGHT // int(side.sum())
                 unlabelled = choose_unlabelled(scene, mask, recipe.train.seed, most)
                 unlabelled &= ~mark_ground(sheet, held_out, "test")

@@ -6,6 +6,8 @@ from functools import partial
 
 import numpy as np
 import torch
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 from torch import Tensor
 from torch.nn import functional as F
@@ -27,8 +29,8 @@ LEAST_WEIGHT = 0.005
 CAUTIOUS_RIDGE = 0.1
 # Over about this many pixels, a member that knows places lets a label count for more.
 PLACE_REACH = 20.0
-# The two ways of dividing a class into folds: at random, and into strips of neighbours.
-SCATTERED, STRIPS = 0, 1
+# The ways of dividing a class into folds: at random, into strips of neighbours, into whole regions.
+SCATTERED, STRIPS, REGIONS = 0, 1, 2
 
 
 @dataclass(frozen=True)
@@ -58,13 +60,42 @@ class Member:
         return torch.cat([points, pixels.places.float()], dim=1) if self.sees_places else points
 
 
-def list_members(preprocessor: Preprocessor) -> Iterator[Member]:
+@dataclass(frozen=True)
+class HeldOut:
+    """The training pixels that a committee was fitted on, and its answers when each was held out.
+
+    Attributes:
+        indices: Among all the training pixels.
+        regions: Numbers that are equal for connected pixels of one class.
+        folds: (ways, pixels).
+        probabilities: (ways, pixels, classes).
+    """
+
+    indices: Tensor
+    labels: Tensor
+    places: Tensor
+    regions: Tensor
+    folds: Tensor
+    probabilities: Tensor
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A committee's (pixels, classes) ``probabilities``, and each member's mean weight in them."""
+
+    classes: Tensor
+    probabilities: Tensor
+    weights: Tensor
+    held_out: HeldOut
+
+
+def list_members(preprocessor: Preprocessor, scales: int) -> Iterator[Member]:
     """Yield the members of each scale, the widest first, as the features are laid out."""
     axes, spreads, _ = torch.linalg.svd(preprocessor.loadings.cpu(), full_matrices=False)
     texture = torch.eye(preprocessor.texture)
     as_bands = torch.block_diag(axes * spreads, texture[:, :0])
     half_whitened = torch.block_diag(axes * spreads.sqrt(), texture[:, :0])
-    for scale in range(len(preprocessor.settings.kept_passes)):
+    for scale in range(scales):
         # Only at the widest scale is roughness averaged over enough pixels to go by.
         over_noise = torch.block_diag(
             preprocessor.noise.cpu().reciprocal().diag(), texture * (scale == 0)
@@ -77,10 +108,8 @@ def list_members(preprocessor: Preprocessor) -> Iterator[Member]:
         yield Member(scale, partial(KernelRidge, reach=PLACE_REACH), over_noise, sees_places=True)
 
 
-def vote(
-    members: list[Member], known: Pixels, labels: Tensor, asked: Pixels, seed: int
-) -> tuple[Tensor, Tensor]:
-    """Return the class index of each ``asked`` pixel, and each member's mean weight in them.
+def vote(members: list[Member], known: Pixels, labels: Tensor, asked: Pixels, seed: int) -> Verdict:
+    """Fit the members to the ``known`` pixels, and classify the ``asked`` ones.
 
     Near training pixels, the weights come from scattered folds, which measure filling in. Further
     away the strips count too, which measure new ground, and members that see places are left out.
@@ -88,9 +117,10 @@ def vote(
     rng, sizes = np.random.default_rng(seed), labels.bincount()
     lots = torch.from_numpy(rng.exponential(size=len(labels))) * sizes[labels].sqrt()
     chosen = lots.argsort()[:MOST_PIXELS]
-    known = known[chosen]
+    known, regions = known[chosen], _find_regions(known.places, labels)[chosen]
     classes, labels, sampled = labels[chosen].unique(return_inverse=True, return_counts=True)
     folds = _deal_folds(known.places, labels, rng)
+    folds = torch.cat([folds, _deal_regions(regions, labels, folds[STRIPS], rng)[None]])
     fitted = [member.learner(member.view(known), labels, folds) for member in members]
     held_out = torch.stack([learner.held_out for learner in fitted])
     sharpness = torch.stack([_fit_sharpness(scores[STRIPS], labels) for scores in held_out])
@@ -100,7 +130,7 @@ def vote(
     finest = torch.tensor([member.scale == members[-1].scale for member in members])
     near = _fit_weights(held_out[:, [SCATTERED]], labels, finest)
     far = torch.zeros_like(near)
-    far[placeless] = _fit_weights(held_out[placeless], labels, finest[placeless])
+    far[placeless] = _fit_weights(held_out[placeless, :REGIONS], labels, finest[placeless])
     nearness = _measure_nearness(known.places, folds[SCATTERED], asked.places)
 
     total = torch.zeros(len(nearness), len(classes))
@@ -109,8 +139,11 @@ def vote(
         heard = weights.amax(dim=1) > LEAST_WEIGHT
         scores = sharpness[index] * fitted[index](member.view(asked[heard]))
         total[heard] += weights[heard] * scores.softmax(dim=1)
-    total *= sizes[classes] / sampled  # The sample favoured small classes.
-    return classes[total.argmax(dim=1)], far.lerp(near, nearness.mean()).mean(dim=1)
+    answers = torch.einsum("mwpc,wmc->wpc", held_out, torch.stack([near, far, far]))
+    prior = sizes[classes] / sampled  # The sample favoured small classes.
+    total, answers = (F.normalize(each * prior, p=1, dim=-1) for each in (total, answers))
+    held = HeldOut(chosen, labels, known.places, regions, folds, answers)
+    return Verdict(classes, total, far.lerp(near, nearness.mean()).mean(dim=1), held)
 
 
 def _deal_folds(places: Tensor, labels: Tensor, rng: np.random.Generator) -> Tensor:
@@ -123,6 +156,28 @@ def _deal_folds(places: Tensor, labels: Tensor, rng: np.random.Generator) -> Ten
         numbers = torch.from_numpy(rng.permutation(FOLDS)[np.arange(len(own)) * FOLDS // len(own)])
         folds[SCATTERED, own[rng.permutation(len(own))]] = numbers
         folds[STRIPS, own[along.argsort()]] = numbers
+    return folds
+
+
+def _find_regions(places: Tensor, labels: Tensor) -> Tensor:
+    """Number the groups of pixels that touch and share a class."""
+    pairs = KDTree(places).query_pairs(1.5, output_type="ndarray")
+    pairs = pairs[np.equal(*labels.numpy()[pairs.T])]
+    graph = sparse.coo_array((np.ones(len(pairs), bool), tuple(pairs.T)), shape=[len(labels)] * 2)
+    return torch.from_numpy(connected_components(graph, directed=False)[1]).long()
+
+
+def _deal_regions(
+    regions: Tensor, labels: Tensor, strips: Tensor, rng: np.random.Generator
+) -> Tensor:
+    """Return folds of whole regions, the largest dealt first. A class of one keeps its strips."""
+    folds = strips.clone()
+    for label in labels.unique():
+        own = labels == label
+        _, numbers, sizes = regions[own].unique(return_inverse=True, return_counts=True)
+        if len(sizes) > 1:
+            turns = np.argsort(np.argsort(rng.random(len(sizes)) - sizes.numpy()))
+            folds[own] = torch.from_numpy((turns + rng.integers(FOLDS)) % FOLDS)[numbers]
     return folds
 
 

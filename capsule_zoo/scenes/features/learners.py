@@ -7,8 +7,8 @@ from torch.nn import functional as F
 _CHUNK = 1024
 
 
-def fit_discriminant(points: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    """Return the weights and biases of linear discriminant analysis.
+def pool_classes(points: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """Return the classes' means, and the covariance within them.
 
     The covariance is shrunk as in Ledoit and Wolf (2004), doi:10.1016/S0047-259X(03)00096-4.
     """
@@ -20,8 +20,15 @@ def fit_discriminant(points: Tensor, labels: Tensor, classes: int) -> tuple[Tens
     sphere = torch.eye(width, dtype=points.dtype) * (covariance.trace() / width + 1e-9)
     error = (residuals.square().sum(dim=1).square().mean() - covariance.square().sum()) / count
     shrinkage = (error / (covariance - sphere).square().sum()).clamp(1e-4, 1)
-    weights = torch.linalg.solve(covariance.lerp(sphere, shrinkage), means.T)
-    biases = (sizes / count).log() - (means.T * weights).sum(dim=0) / 2
+    return means, covariance.lerp(sphere, shrinkage)
+
+
+def fit_discriminant(points: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """Return the weights and biases of linear discriminant analysis."""
+    means, covariance = pool_classes(points, labels, classes)
+    weights = torch.linalg.solve(covariance, means.T)
+    shares = labels.bincount(minlength=classes).double() / len(labels)
+    biases = shares.log() - (means.T * weights).sum(dim=0) / 2
     return weights.float(), biases.float().clamp(min=-1e30)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from capsule_zoo._base.errors import InputError
 from capsule_zoo.scenes.features.augment import AugmentSettings, orientations, paste_context
+from capsule_zoo.scenes.features.committee import Verdict
 from capsule_zoo.scenes.features.preprocessing import Preprocessor
 from capsule_zoo.scenes.inference import tile_features, tile_side
 from capsule_zoo.scenes.scene import Scene
@@ -25,12 +26,15 @@ class ScenePatches:
     one gather cuts, flips and pastes a whole batch.
 
     Any ``unlabelled`` pixels follow the labelled ones. ``len`` does not count them, and ``order``
-    draws them only after ``adopt_labels``.
+    draws them only after ``adopt_verdict``.
 
     Attributes:
         labels: Each sample's index into ``class_ids``.
         places: Each sample's row and column.
+        verdict: The teacher's, on the unlabelled pixels.
     """
+
+    verdict: Verdict | None = None
 
     def __init__(
         self,
@@ -73,10 +77,11 @@ class ScenePatches:
         """Return the (samples, features) of each sample's own pixel."""
         return self._table[self._centres]
 
-    def adopt_labels(self, taught: Tensor) -> None:
-        """Give the unlabelled pixels these class indices, and their share of each epoch."""
-        share = self.augment.unlabelled
-        self._weights = torch.cat([(1 - share) * self._weights, share * self._weigh(taught.cpu())])
+    def adopt_verdict(self, verdict: Verdict) -> None:
+        """Give the unlabelled pixels their likeliest classes, and their share of each epoch."""
+        self.verdict, share = verdict, self.augment.unlabelled
+        taught = verdict.classes[verdict.probabilities.argmax(dim=1)]
+        self._weights = torch.cat([(1 - share) * self._weights, share * self._weigh(taught)])
         self.labels = torch.cat([self.labels, taught])
 
     def _weigh(self, labels: Tensor) -> Tensor:
@@ -95,6 +100,10 @@ class ScenePatches:
         return shuffled[drawn.clamp(max=len(shuffled) - 1)][torch.randperm(length)].to(device)
 
     def batch(self, indices: Tensor, *, augment: bool) -> Batch:
+        """Return those samples' patches and labels."""
+        return Batch(self.cut(indices, augment=augment), self.labels[indices])
+
+    def cut(self, indices: Tensor, *, augment: bool) -> Tensor:
         """Cut the patches around those samples."""
         settings = self.augment if augment else AugmentSettings()
         count, device = indices.shape[0], indices.device
@@ -109,7 +118,7 @@ class ScenePatches:
         if settings.noise:
             shift = torch.randn(count, 1, 1, patches.shape[3], device=device)
             patches.add_(shift, alpha=settings.noise)
-        return Batch(patches.permute(0, 3, 1, 2), self.labels[indices])
+        return patches.permute(0, 3, 1, 2)
 
 
 def _class_indices(

@@ -56,14 +56,13 @@ def choose_unlabelled(scene: Scene, train: Mask, seed: int, most: int | None = N
 
 def teach_patches(patches: ScenePatches, preprocessor: Preprocessor, seed: int) -> Lesson:
     """Give classes to the unlabelled pixels among ``patches``."""
-    pixels, members = (
-        Pixels(patches.read_centres(), patches.places),
-        list(list_members(preprocessor)),
-    )
+    settings, pixels = preprocessor.settings, Pixels(patches.read_centres(), patches.places)
+    members = list(list_members(preprocessor, len(settings.kept_passes)))
     known = torch.arange(len(patches.places)) < len(patches)
-    taught, weights = vote(members, pixels[known], patches.labels, pixels[~known], seed)
-    patches.adopt_labels(taught)
-    shares = torch.tensor([member.scale for member in members]).bincount(weights).flip(0)
-    settings = preprocessor.settings
+    verdict = vote(members, pixels[known], patches.labels, pixels[~known], seed)
+    patches.adopt_verdict(verdict)
+    shares = torch.tensor([member.scale for member in members]).bincount(verdict.weights).flip(0)
     reaches = [sum(settings.smoothing[:passes]) for passes in settings.kept_passes]
-    return Lesson(len(taught), reaches, [round(share, 2) for share in shares.tolist()])
+    return Lesson(
+        len(verdict.probabilities), reaches, [round(share, 2) for share in shares.tolist()]
+    )

@@ -1,6 +1,7 @@
 """``sample`` and ``evaluate``: the points by which a map is judged, and the judgement."""
 
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,11 @@ _NODATA = option("--nodata", "VALUE", "A classified raster's value for no data."
         option("--points", "N", "Draw so many, in place of a target.", int),
         option("--per-class", "N", "The least for each class; default 50.", int),
     ),
+    *in_panel(
+        "Points for the next training",
+        option("--uncertain", "N", "Propose so many instead, by default as uncertain.gpkg.", int),
+        option("--within", "FILE", "Only where this mask or label file is not 0.", Path),
+    ),
     *runs.CUBE,
     *runs.CLASSIFYING,
     *shared.OUTPUT,
@@ -38,6 +44,9 @@ def sample(**arguments: Any) -> None:
     """Draw random points to label, from which a map's accuracy and areas are estimated."""
     result = call_with_progress(cz.sample, runs.fold_refiner_options(arguments))
     offer_json(result)
+    if "uncertain" in arguments:
+        _print_proposal(result, arguments["run"])
+        return
     rows = [
         (row["id"], row["name"], f"{row['pixels']:,}", percent(row["share"]), f"{row['points']:,}")
         for row in result["strata"]
@@ -53,6 +62,18 @@ def sample(**arguments: Any) -> None:
     for name in ("data", "refiner", "nodata"):
         words += [f"--{name}", arguments[name]] if name in arguments else []
     say(shlex.join(map(str, words)))
+
+
+def _print_proposal(result: Mapping[str, Any], run: Path) -> None:
+    say(
+        f"Saved {result['points']:,} points as {result['out']}. Their mean confidence is "
+        f"{result['confidence']:.0%}, and {result['unknown']:,} are unlike all training pixels."
+    )
+    say("Type the true class, by name or id, under 'class' wherever you can tell. Then train:")
+    config = (run.parent if run.is_file() else run) / "config.yaml"
+    words = ["capsule-zoo", "train", "--config", str(config), "--split", "all"]
+    words += [word for file in (*result["labels"], result["out"]) for word in ("--labels", file)]
+    say(shlex.join(words) if result["labels"] else "Add the file to this scene's --labels.")
 
 
 @commands.add(

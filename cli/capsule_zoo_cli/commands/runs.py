@@ -100,7 +100,14 @@ def compare(vary: Sequence[str] = (), **arguments: Any) -> None:
         "name like `maps/{name}.hdr`.",
         default=...,
     ),
-    option("--confidence", "FILE", "Also write every class's score.", Path),
+    *in_panel(
+        "How far to trust a scene's map",
+        option("--confidence", "FILE", "Also write every class's probability.", Path),
+        switch("--raw-scores", "Write the uncalibrated scores there instead."),
+        option("--mask", "FILE", "Also write 2 where unlike all training pixels, else 1.", Path),
+        option("--novelty", "FILE", "Also write how unlike them; the mask is above 1.", Path),
+        switch("--map-unknown", "Map those pixels as a class of their own, `unknown`."),
+    ),
     shared.LEGEND,
     switch("--patchwise", "Turn whole-scene inference off."),
     *CUBE,
@@ -136,6 +143,9 @@ def _print_prediction(summary: Mapping[str, Any]) -> None:
     print_table(header, rows, text_columns=2)
     if summary.get("no_data"):
         say(f"Pixels without data, which hold 0: {summary['no_data']:,}")
+    if "unknown" in summary:
+        share = percent(summary["unknown"] / total)
+        say(f"Pixels unlike all training pixels: {summary['unknown']:,} ({share}%)")
     if unit == "pixels" and not has_area:
         say("Hectares are not shown, as the scene gives no single pixel size on the ground.")
     say(f"Saved as {summary['out']}" + "\n" * ("name" in summary))
@@ -224,3 +234,8 @@ def print_metrics(metrics: Mapping[str, Any], *, by_class: bool = True) -> None:
         say(f"{warning}\n", style="bold")
     if "leakage" in metrics:
         say(f"{metrics['leakage']['verdict']}\n")
+    if sure := metrics.get("reliability", {}).get("map"):
+        say(
+            f"Confidence averages {sure['confidence']:.1%} on the test pixels, with a calibration "
+            f"error of {percent(sure['calibration_error'])} points.\n"
+        )
