@@ -12,7 +12,7 @@ from capsule_zoo.functional import length, widened
 
 _CHILD_LENGTH = 0.5
 # The usual squash squares what is shorter than one half, so its parents need some room above that.
-_SQUASHED_LENGTH = 0.75
+_SQUASHED_LENGTH = 0.65
 _OTHER_PARENTS = 0.1
 _OCTAVES, _HALVINGS = 16.0, 9
 _PARENTS_TRIED = 64

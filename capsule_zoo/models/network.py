@@ -7,7 +7,7 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from capsule_zoo.contracts import Capsules, Decoder, Frontend, InputShape, Output
+from capsule_zoo.contracts import Capsules, Decoder, Frontend, InputShape, Output, Squash
 from capsule_zoo.functional import class_mask, has_class_columns
 from capsule_zoo.layers.calibration import calibrate
 from capsule_zoo.layers.conv import ConvCapsules
@@ -51,7 +51,9 @@ class CapsuleNetwork(Model):
         self.head = None if classes.bounded else nn.Linear(dim, 1)
         self.decoder: Decoder = parts["decoder"].build(num_classes, dim, input_shape)
         self._measured: dict[str, float] = {}
-        if hidden and holds_values(classes.weight):
+        # A lone layer with a squash starts well as its routing draws it.
+        is_squashed = isinstance(classes.routing.squash, Squash)
+        if (hidden or not is_squashed) and holds_values(classes.weight):
             parts_in_order = OrderedDict(frontend=frontend, primary=primary, layers=self.layers)
             noise = torch.rand(_CALIBRATION_SAMPLES, *input_shape)
             self._measured = calibrate(nn.Sequential(parts_in_order), noise)

@@ -64,5 +64,8 @@ class MatrixCapsNet(CapsuleNetwork):
 
     @classmethod
     def recipe(cls, samples: int, classes: int) -> Mapping[str, Mapping[str, Any]]:
-        epochs = 1 if samples > 10_000 else 4
-        return {"train": {"epochs": epochs, "batch_size": 16, "learning_rate": 3e-3}}
+        batch_size = 32 if samples > 10_000 else 16
+        return {
+            "train": {"epochs": 8, "batch_size": batch_size, "learning_rate": 5e-3},
+            "image_augment": {"shift": 2},
+        }
