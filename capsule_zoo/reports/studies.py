@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -27,7 +27,7 @@ class Row:
     """What names a row, its fractions for each seed by column, and further cells as text."""
 
     labels: list[str]
-    scores: dict[str, Values]
+    scores: Mapping[str, Values]
     costs: dict[str, str]
 
 

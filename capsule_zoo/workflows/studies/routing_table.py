@@ -6,6 +6,7 @@ the table is whatever the folder holds.
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -20,6 +21,7 @@ from capsule_zoo._base.errors import InputError, choices, each_notice_once
 from capsule_zoo._base.files import StrPath, atomic_path, user_path
 from capsule_zoo._base.memory import measure_sample_bytes
 from capsule_zoo._base.progress import Progress, silent
+from capsule_zoo.evaluation.scoreboard import Values
 from capsule_zoo.images import ImageData
 from capsule_zoo.reports.studies import Row, Study, claim_study, write_study
 from capsule_zoo.runs.saved import load
@@ -55,8 +57,9 @@ def make_routing_table(
         if count is not None and count < 1:
             raise InputError(f"{flag} must be at least 1, but got {count}.")
     rows = [_CNN, *dict.fromkeys(map(_spell_routing, routings or registry.entries("routing")))]
-    given = {"routings": routings, "tasks": tasks, "force": force, "device": device}
-    job = partial(make_routing_table, out=folder, **given)
+    job = partial(
+        make_routing_table, out=folder, routings=routings, tasks=tasks, force=force, device=device
+    )
     with join_processes(device, devices, job) as world, each_notice_once(), ExitStack() as stack:
         request: dict[str, Any] = {}
         if world.is_main:
@@ -150,25 +153,26 @@ def _describe_runs(
 
 
 def _gather_table(folder: Path, protocol: Mapping[str, Any], request: dict[str, int]) -> Study:
-    rows: dict[tuple[str, str], Row] = {}
+    scores: dict[tuple[str, str], dict[str, Values]] = defaultdict(dict)
+    costs = {}
     tasks = {k: task for k, task in protocol["tasks"].items() if any(folder.glob(f"{k}/*/"))}
     for number, (name, task) in enumerate(tasks.items()):
         for path in folder.glob(f"{name}/*/{SUMMARY}"):
             (variant,) = json.loads(path.read_text("utf-8"))["variants"]
             labels = variant["options"].get("routing", _CNN), path.parent.name.rpartition("-")[2]
-            row = rows.setdefault(labels, Row(list(labels), {}, {}))
             accuracy = variant["figures"].get("overall_accuracy")
-            row.scores[task["title"]] = accuracy["values"] if accuracy else [None]
+            scores[labels][task["title"]] = accuracy["values"] if accuracy else [None]
             if accuracy and number == 0:
-                row.costs.update(_measure_costs(path.parent, variant, request["steps"]))
+                costs[labels] = _measure_costs(path.parent, variant, request["steps"])
     first = next((task["title"] for task in tasks.values()), "")
     note = (
         f"Accuracy % after {request['steps']} steps of {protocol['training']['batch_size']} "
         f"images. Size, speed and memory are on {first}; memory is what training keeps of each "
         "image for the backward pass."
     )
-    order = sorted(rows, key=lambda key: (int(key[1]), key[0] != _CNN, key[0]))
-    return Study(request, ["Routing", "Depth"], [rows[key] for key in order], note)
+    order = sorted(scores, key=lambda key: (int(key[1]), key[0] != _CNN, key[0]))
+    rows = [Row(list(key), scores[key], costs.get(key, {})) for key in order]
+    return Study(request, ["Routing", "Depth"], rows, note)
 
 
 def _measure_costs(comparison: Path, variant: Mapping[str, Any], steps: int) -> dict[str, str]:

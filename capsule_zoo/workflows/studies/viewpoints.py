@@ -17,7 +17,7 @@ from capsule_zoo._base.files import StrPath, user_path
 from capsule_zoo._base.progress import Progress, silent
 from capsule_zoo.images.samples import ImageAugmentSettings, ImageSamples
 from capsule_zoo.models.summary import count_parameters
-from capsule_zoo.registry.config import merge
+from capsule_zoo.registry.config import Sections, merge
 from capsule_zoo.reports.studies import Row, Study, claim_study, write_study
 from capsule_zoo.runs.request import RunRequest, layers_from_arguments
 from capsule_zoo.runs.tasks import open_task
@@ -83,7 +83,7 @@ def choose_stops(curves: Sequence[Sequence[float]]) -> list[int]:
 
 
 def _plan(arguments: Arguments, split: str, seed: int, world: World) -> Plan:
-    views = {"dataset": {"novel": split, "hold_out": True}, "train": {"seed": seed}}
+    views: Sections = {"dataset": {"novel": split, "hold_out": True}, "train": {"seed": seed}}
     try:
         request = RunRequest.from_sections(merge(*layers_from_arguments(arguments), views))
     except InputError as error:
@@ -158,12 +158,14 @@ def _gather_table(request: dict[str, Any], pairs: dict[str, Any], seeds: int) ->
     rows = []
     for split in _SPLITS:
         found = [pairs[name] for s in range(seeds) if (name := f"{split}, seed {s}") in pairs]
+        errors: dict[str, dict[str, list[float]]] = {}
         for model in found[0] if found else ():
-            errors = {t: [pair[model]["errors"][key] for pair in found] for key, t in _SETS.items()}
+            own = [pair[model]["errors"] for pair in found]
+            errors[model] = {title: [each[key] for each in own] for key, title in _SETS.items()}
             size = {"Parameters": f"{found[0][model]['parameters']:,}"}
-            rows.append(Row([split.capitalize(), model], errors, size))
+            rows.append(Row([split.capitalize(), model], errors[model], size))
         if found:
-            first, second = rows[-2].scores, rows[-1].scores
+            first, second = errors.values()
             gaps = {t: [a - b for a, b in zip(first[t], second[t], strict=True)] for t in first}
             rows.append(Row([split.capitalize(), "Difference"], gaps, {}))
     note = (
