@@ -42,7 +42,9 @@ class Design:
     in_hectares: bool
     notes: list[str] = field(default_factory=list)
 
-    def estimate(self, part: Flags, whole: Flags, scale: float = 1.0) -> Interval | None:
+    def estimate(
+        self, part: Flags, whole: Flags, unseen: float = 0.0, scale: float = 1.0
+    ) -> Interval | None:
         """Return ``scale`` times the share of the ground in ``whole`` that is also in ``part``."""
         strata, weights = self.strata, self.weights
         if not whole.any():
@@ -56,10 +58,22 @@ class Design:
         # A single point shows no spread, so its stratum gets the widest that there can be.
         squares = np.where(counts == 1, _WIDEST_VARIANCE * whole, squares)
         error = np.sqrt((weights**2 * squares)[~self.is_census[strata]].sum()) / ground
-        margin = _STANDARD_ERRORS * error
+        margin = _STANDARD_ERRORS * np.hypot(error, unseen / ground)
         figures = {"estimate": share, "standard_error": error, "margin": margin}
         figures |= {"low": max(share - margin, 0), "high": min(share + margin, 1)}
         return {name: float(scale * value) for name, value in figures.items()}
+
+    def allow_for_unseen(self, is_class: Flags) -> float:
+        """Return a further standard error, in ground, for an area that few points speak against.
+
+        The variance comes from the points that differ from most of their stratum. If there are
+        few, it is often far too low, or zero. So, much as Agresti and Coull (1998) do for one
+        proportion, that of two more such points is added.
+        """
+        found, counts = np.bincount(self.strata, is_class), np.bincount(self.strata)
+        if np.minimum(found, counts - found)[~self.is_census].sum() >= _FEW_POINTS:
+            return 0.0
+        return float(np.sqrt(2) * self.weights[~self.is_census[self.strata]].max(initial=0))
 
 
 def estimate_map(
@@ -71,11 +85,13 @@ def estimate_map(
     counts = score(true[covered], mapped[covered], present)
     ids, total = counts["class_ids"], float(design.weights.sum())
     mapped_ground = sum(cover.ground for cover in classes.covers.values())
-    per_class = []
+    per_class, widened = [], []
     for key, found in zip(ids, counts["per_class"], strict=True):
         is_true, is_mapped, cover = covered & (true == key), mapped == key, classes.covers.get(key)
         ground = cover.ground if cover else 0.0
-        area = design.estimate(is_true, everywhere, total)
+        unseen = design.allow_for_unseen(is_true)
+        widened += [names[key]] if unseen else []
+        area = design.estimate(is_true, everywhere, unseen, total)
         per_class.append(
             {
                 "id": key,
@@ -84,7 +100,7 @@ def estimate_map(
                 "mapped_pixels": cover.pixels if cover else 0,
                 "mapped_share": ground / mapped_ground,
                 "mapped_ha": ground if classes.has_hectares else None,
-                "share": design.estimate(is_true, covered),
+                "share": design.estimate(is_true, covered, unseen),
                 "area_ha": area if design.in_hectares else None,
                 "users_accuracy": design.estimate(is_true, is_mapped),
                 "producers_accuracy": design.estimate(is_mapped, is_true),
@@ -103,16 +119,21 @@ def estimate_map(
         "class_ids": ids,
         "confusion": counts["confusion"],
         "confusion_shares": (shares / shares.sum()).tolist(),
-        "notes": design.notes + _list_weaknesses(per_class),
+        "notes": design.notes + _list_weaknesses(per_class, widened),
     }
 
 
-def _list_weaknesses(per_class: list[dict[str, Any]]) -> list[str]:
+def _list_weaknesses(per_class: list[dict[str, Any]], widened: list[str]) -> list[str]:
     notes = []
+    if widened:
+        notes.append(
+            f"For {list_first(widened)}, the sample shows too little variation for the usual "
+            "interval of an area, so that is widened by the variance of two more errors."
+        )
     if rare := [row["name"] for row in per_class if row["samples"] < _FEW_POINTS]:
         notes.append(
-            f"Fewer than {_FEW_POINTS} points were found to be {list_first(rare)}. The intervals "
-            "of such a class are rough, and often too narrow."
+            f"Fewer than {_FEW_POINTS} points were found to be {list_first(rare)}. The accuracies "
+            "of such a class are rough."
         )
     figures = [row[key] for row in per_class for key in ("users_accuracy", "producers_accuracy")]
     if any(figure and figure["margin"] < 1e-9 for figure in figures):

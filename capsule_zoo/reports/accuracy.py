@@ -54,6 +54,8 @@ def describe_estimates(estimates: Result) -> str:
 def list_caveats(result: Result) -> list[str]:
     """Return what was left out, and what else limits the figures."""
     reasons = _LEFT_OUT if "estimates" in result else _LEFT_OUT | {"unfilled": "have no class"}
+    if "model" not in result:
+        reasons = reasons | {"no_data": "lie beyond the map or on its no-data"}
     caveats = []
     for key, why in reasons.items():
         if count := result["left_out"].get(key):

@@ -66,14 +66,17 @@ def test_researcher(follow):
 
 @pytest.mark.exhaustive
 def test_analyst(follow):
-    assert "Counted ha" in follow("tutorial-analyst.md")
-    with rasterio.open("field.tif") as cube, rasterio.open("classes.tif") as classes:
-        assert (classes.crs, classes.transform) == (cube.crs, cube.transform)
-        points = np.loadtxt("points.csv", str, delimiter=",", skiprows=1)
-        mapped = np.concatenate(list(classes.sample(points[:, :2].astype(float))))
-    by_name = np.unique(points[:, 2], return_inverse=True)[1]
-    agreeing = sum(np.bincount(by_name[mapped == found]).max() for found in set(mapped))
-    assert agreeing / len(points) > 0.97
+    printed = follow("tutorial-analyst.md")
+    with rasterio.open("truth.tif") as truth, rasterio.open("classes.tif") as classes:
+        assert (classes.crs, classes.transform) == (truth.crs, truth.transform)
+        hectares, names = np.bincount(truth.read(1).ravel()) * 0.04, truth.tags(1)
+    table = printed[printed.index("Estimated area, ha") :]
+    for key in range(1, len(hectares)):
+        figures = re.search(rf"{names[f'CLASS_{key}']} .* (\S+) ± (\S+)", table)
+        # Twice the margin, so that no change to the model fails this by chance.
+        assert abs(float(figures[1]) - hectares[key]) < 2 * float(figures[2]) < 30
+        assert f"{figures[1]} ± {figures[2]}" in Path("accuracy.html").read_text("utf-8")
+    assert float(re.search(r"Overall accuracy: (\S+)", printed)[1]) > 80
 
 
 @pytest.mark.exhaustive

@@ -72,8 +72,10 @@ def test_strata_other_than_the_classes_give_the_example_of_stehman(tmp_path):
     assert found["estimates"]["overall_accuracy"]["estimate"] == pytest.approx(0.63)
 
 
-def test_intervals_cover_the_true_areas():
-    truth, ids = make_land((100, 150))
+@pytest.mark.parametrize(("errors", "most"), [(0.25, 0.98), (0.015, 1)])
+def test_intervals_cover_the_true_areas(errors, most):
+    """On the nearly perfect map a sample holds few errors, and 1.96 standard errors fall short."""
+    truth, ids = make_land((100, 150), errors=errors)
     classes = ClassMap(ids, Scene(np.empty((*ids.shape, 0))))
     counts = allocate_points(classes.covers, 50, 0.03, 0.5, None)
     shares, hits = np.bincount(truth.ravel())[1:] / truth.size, []
@@ -81,9 +83,10 @@ def test_intervals_cover_the_true_areas():
         drawn = draw_points(classes, counts, seed)
         design = Design("stratified", drawn.strata - 1, drawn.weights, np.zeros(3, bool), False)
         true = truth[tuple(drawn.pixels.T)]
-        found = [design.estimate(true == key, true > 0) for key in (1, 2, 3)]
+        parts = [true == key for key in (1, 2, 3)]
+        found = [design.estimate(part, true > 0, design.allow_for_unseen(part)) for part in parts]
         hits.append([f["low"] <= s <= f["high"] for f, s in zip(found, shares, strict=True)])
-    assert np.mean(hits, axis=0) == pytest.approx([0.95] * 3, abs=0.03)
+    assert all(0.92 <= coverage <= most for coverage in np.mean(hits, axis=0))
 
 
 @given(st.lists(st.integers(1, 10**9), min_size=1, max_size=12), st.floats(0.02, 0.1))

@@ -208,6 +208,8 @@ def test_no_data_is_left_out_but_zero_and_unknown_are_strata(tmp_path):
     found = cz.evaluate(write_map(path, ids, names, nodata=200), labels=out)["estimates"]
     assert areas(found) == pytest.approx({"class 0": 9, "Forest": 18, "unknown": 0})
     assert found["overall_accuracy"]["estimate"] == pytest.approx(2 / 3)
+    # No stratum varies, so the margin is that of two errors, each standing for 0.9 ha.
+    assert areas(found, "margin")["Forest"] == pytest.approx(1.96 * 2**0.5 * 0.9)
 
 
 def test_other_points_give_areas_only_under_a_design_that_fits(cli, land, judge, tmp_path):
