@@ -16,12 +16,12 @@ from rasterio.features import shapes
 from capsule_zoo.scenes import open_scene
 
 MERGED = {
+    "built-up": (15, 16),
     "corn": (2, 3, 4),
-    "soybean": (10, 11, 12),
+    "forest": (14,),
     "grass": (1, 5, 6, 7, 8),
     "small grain": (9, 13),
-    "forest": (14,),
-    "built-up": (15, 16),
+    "soybean": (10, 11, 12),
 }
 GRID = {"crs": "EPSG:32616", "transform": rasterio.Affine(20, 0, 500_000, 0, -20, 4_480_000)}
 

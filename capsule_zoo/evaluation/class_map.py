@@ -26,7 +26,7 @@ SQUARE_METRES_PER_HECTARE = 1e4
 
 _READ_BYTES, _STRIP_PIXELS = 32 << 20, 1 << 20
 # Pixel areas are measured at so many places along each side, and interpolated between them.
-_LATTICE = 65
+_LATTICE = 17
 
 Ids = NDArray[np.int32]
 
