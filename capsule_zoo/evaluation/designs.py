@@ -32,6 +32,11 @@ def choose_design(labels: object, points: PointFile | None, asked: str | None) -
         raise InputError(f"--design {asked}: there is no such design. {choices(asked, DESIGNS)}")
     stated = set(list_designs(points.attributes)) - {""} if points else set()
     is_stratified = any(text.startswith(STRATIFIED) for text in stated)
+    if points and not stated and asked is None and _find_column(points, "stratumpx"):
+        raise InputError(
+            f"{labels}: looks like a file from `sample` whose column 'design' was changed or "
+            "removed. Restore that, or pass --design stratified."
+        )
     if asked in (None, "none"):
         return "stratified" if is_stratified and asked is None else None
     if points is None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from capsule_zoo._base.errors import InputError
 from capsule_zoo._base.files import Output, begins_with
-from capsule_zoo._base.text import percent
+from capsule_zoo._base.text import class_name, percent
 from capsule_zoo.reports.comparison import Table
 from capsule_zoo.reports.pages.privacy import hide_folders
 from capsule_zoo.reports.pages.rendering import strip_chart, write_page
@@ -36,10 +36,10 @@ def list_accuracy_tables(result: Result) -> list[Table]:
         keys, show = ("users_accuracy", "producers_accuracy"), format_interval
     else:
         keys, show = ("precision", "accuracy"), percent
-    rows = [[*_label(c), f"{c['samples']:,}", *(show(c[key]) for key in keys)] for c in classes]
-    header = ["Id", "Class", "Tested", "User's accuracy %", "Producer's accuracy %"]
+    rows = [[_label(c), f"{c['samples']:,}", *(show(c[key]) for key in keys)] for c in classes]
+    header = ["Class", "Tested", "User's accuracy %", "Producer's accuracy %"]
     tables = matrices if len(classes) <= _LARGEST_MATRIX else []
-    tables.append(Table("Accuracy", header, rows, 2))
+    tables.append(Table("Accuracy", header, rows))
     return [*tables, _make_areas(found)] if "estimates" in result else tables
 
 
@@ -83,7 +83,7 @@ def write_accuracy_report(path: Path, run: str, result: Result) -> None:
     estimates, shares = result.get("estimates"), {}
     for row in estimates["per_class"] if estimates else ():
         ends = [row["share"]["low"], row["share"]["high"]]
-        shares[" ".join(_label(row))] = ([row["mapped_share"]], ends)
+        shares[_label(row)] = ([row["mapped_share"]], ends)
     overall = (estimates or result["test"])["overall_accuracy"]
     write_page(
         path,
@@ -92,7 +92,7 @@ def write_accuracy_report(path: Path, run: str, result: Result) -> None:
         labels=hide_folders(result.get("labels")),
         estimates=estimates,
         samples=(estimates or result["test"])["samples"],
-        overall=format_interval(overall) if estimates else percent(overall),
+        overall=(format_interval(overall) if estimates else percent(overall)).split(" ± "),
         basis=describe_estimates(estimates) if estimates else NO_ESTIMATES,
         caveats=list_caveats(result),
         tables=list_accuracy_tables(result)[::-1],
@@ -100,26 +100,28 @@ def write_accuracy_report(path: Path, run: str, result: Result) -> None:
     )
 
 
-def _label(row: Result) -> list[str]:
-    return [str(row["id"]), row["name"]]
+def _label(row: Result) -> str:
+    key, name = row["id"], row["name"]
+    return name if name == class_name(key, {}) else f"{key} {name}"
 
 
 def _make_matrix(title: str, classes: Sequence[Result], cells: list[list[str]]) -> Table:
-    header = ["Id", "True class \\ mapped as", *(str(row["id"]) for row in classes)]
-    rows = [_label(row) + line for row, line in zip(classes, cells, strict=True)]
-    return Table(title, header, rows, 2)
+    header = ["True class \\ mapped as", *(str(row["id"]) for row in classes)]
+    rows = [[_label(row), *line] for row, line in zip(classes, cells, strict=True)]
+    return Table(title, header, rows)
 
 
 def _make_areas(estimates: Result) -> Table:
     total, rows = estimates["total_ha"] or 0, []
     places = max(0, 5 - len(f"{total:.0f}"))
     for row in estimates["per_class"]:
-        cells = {"Pixels counted": f"{row['mapped_pixels']:,}"}
+        cells = {}
+        if row["area_ha"] is not None:
+            cells["Estimated area, ha"] = format_interval(row["area_ha"], 1, places)
+        cells["Estimated %"] = format_interval(row["share"])
+        cells["Pixels counted"] = f"{row['mapped_pixels']:,}"
         if row["mapped_ha"] is not None:
             cells["Counted ha"] = f"{row['mapped_ha']:,.{places}f}"
         cells["Counted %"] = f"{100 * row['mapped_share']:.1f}"
-        cells["Estimated %"] = format_interval(row["share"])
-        if row["area_ha"] is not None:
-            cells["Estimated area, ha"] = format_interval(row["area_ha"], 1, places)
-        rows.append([*_label(row), *cells.values()])
-    return Table("Area", ["Id", "Class", *cells], rows, 2)
+        rows.append([_label(row), *cells.values()])
+    return Table("Area", ["Class", *cells], rows)

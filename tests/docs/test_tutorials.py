@@ -72,7 +72,7 @@ def test_analyst(follow):
         hectares, names = np.bincount(truth.read(1).ravel()) * 0.04, truth.tags(1)
     table = printed[printed.index("Estimated area, ha") :]
     for key in range(1, len(hectares)):
-        figures = re.search(rf"{names[f'CLASS_{key}']} .* (\S+) ± (\S+)", table)
+        figures = re.search(rf"{names[f'CLASS_{key}']} +(\S+) ± (\S+)", table)
         # Twice the margin, so that no change to the model fails this by chance.
         assert abs(float(figures[1]) - hectares[key]) < 2 * float(figures[2]) < 30
         assert f"{figures[1]} ± {figures[2]}" in Path("accuracy.html").read_text("utf-8")

@@ -130,6 +130,24 @@ def test_a_spreadsheets_copy_with_names_and_ids_gives_the_same(land, tmp_path):
         assert areas(found, key) == pytest.approx(areas(land.clean, key))
 
 
+def test_a_sample_that_lost_its_mark_is_not_counted_unweighted(land, judge):
+    rows = [row | {"design": ""} for row in land.rows]
+    with pytest.raises(cz.InputError, match="pass --design stratified"):
+        judge(rows)
+    assert areas(judge(rows, design="stratified")["estimates"]) == pytest.approx(areas(land.clean))
+
+
+def test_the_report_shows_names_as_text_and_hides_folders(land, judge, tmp_path):
+    judge([land.rows[0] | {"class": "<b>bog"}, *land.rows[1:]], report=tmp_path / "r.html")
+    page = (tmp_path / "r.html").read_text("utf-8")
+    assert "4 &lt;b&gt;bog" in page and "<b>" not in page
+    assert "Against edited.csv" in page and tmp_path.parent.name not in page
+    with pytest.raises(cz.InputError, match="add --force"):
+        judge(land.rows, report=tmp_path / "r.html")
+    judge(land.rows, report=tmp_path / "r.html", force=True)
+    assert "bog" not in (tmp_path / "r.html").read_text("utf-8")
+
+
 def test_unfilled_and_deleted_rows_leave_each_stratum_its_size(land, judge):
     skipped = [row for row in land.rows if row["stratum"] == "3"][:30]
     kept = [row for row in land.rows if row not in skipped]
