@@ -90,8 +90,8 @@ def evaluate(
             raise InputError(
                 f"{run}: is no run. If it is a map, pass its true classes to --labels."
             )
-        if labels is not None:
-            result = {"labels": str(labels), **result}
+        if files:
+            result = {"labels": ", ".join(map(str, files)), **result}
         if page is not None:
             write_accuracy_report(page, str(run), result)
     return result

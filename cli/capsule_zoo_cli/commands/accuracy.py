@@ -59,8 +59,13 @@ def sample(**arguments: Any) -> None:
     )
     say("Type each point's true class, by name or id, under 'class'. Then run:")
     words = ["capsule-zoo", "evaluate", arguments["run"], "--labels", result["out"]]
-    for name in ("data", "refiner", "nodata"):
-        words += [f"--{name}", arguments[name]] if name in arguments else []
+    words += [word for path in arguments.get("data", ()) for word in ("--data", path)]
+    for name in ("cube_key", "axes", "drop_bands", "refiner", "nodata"):
+        value = arguments.get(name)
+        if isinstance(value, dict):  # A refiner with options.
+            words += [f"--set=refiner.{key}={setting}" for key, setting in value.items()]
+        elif value is not None:
+            words += [f"--{name.replace('_', '-')}", value]
     say(shlex.join(map(str, words)))
 
 
