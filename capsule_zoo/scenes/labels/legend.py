@@ -122,7 +122,8 @@ def _read_lines(text: str) -> Iterator[_Entry]:
             columns = _find_columns(header)
             has_colour = "colour" in columns or columns.keys() >= {"red", "green", "blue"}
             if has_colour and columns.keys() & {"id", "name"}:
-                rows = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
+                rest = (f"{line}\n" for line in lines[start + 1 :])
+                rows = csv.reader(rest, delimiter=delimiter, skipinitialspace=True)
                 yield from (_read_row(row, columns) for row in rows)
                 return
     for line in lines:
