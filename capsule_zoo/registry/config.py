@@ -193,7 +193,8 @@ def _drop_outdated_data(merged: Sections, given: Mapping[str, Any], *, same_data
     before, now = data.get("source"), given.get("source")
     if given.get("split") not in (None, data.get("split")) and data.get("split") is not None:
         data.pop("buffer", None)
-    labels = given.get("labels")
+    # Files that are added after the config's own leave those to be read as they were.
+    labels = list_paths(given.get("labels"))[: len(list_paths(data.get("labels"))) or None]
     if labels and "labels" in data and not (same_data or same_source(labels, data["labels"] or "")):
         for key in _OF_THE_LABELS:
             data.pop(key, None)

@@ -20,6 +20,7 @@ from capsule_zoo.scenes.io.fill import find_fill
 from capsule_zoo.scenes.io.reader import ReadOptions, Variable, choose_cube, read_variables
 from capsule_zoo.scenes.labels.classes import LabelMap
 from capsule_zoo.scenes.labels.finding import LabelSource, find_labels, open_labels
+from capsule_zoo.scenes.labels.points import drop_foreign_options
 from capsule_zoo.scenes.scene import Scene
 
 # Two label maps that agree on this share of their common pixels number their classes alike.
@@ -92,6 +93,8 @@ def open_and_explain(
     scene = find_fill(drop_bands(scene, str(options.drop_bands)) if options.drop_bands else scene)
     if labels is None:
         return replace(opened, scene=scene)
+    if labels.variables is None:
+        options = drop_foreign_options(labels.path, options)
     scene = _attach_labels(scene, labels.read(scene, options, opened.axes))
     return replace(opened, scene=scene, labels_source=str(labels.path))
 

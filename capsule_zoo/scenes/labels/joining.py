@@ -101,7 +101,7 @@ def _number_by_name(files: Sequence[File]) -> dict[int, str]:
                 waiting.append(name)
             elif fold_name(name) not in map(fold_name, names.values()):
                 names[key] = name
-    for name in sorted(waiting, key=sort_key):
+    for name in sorted(waiting, key=lambda name: sort_key(fold_name(name))):
         if fold_name(name) not in map(fold_name, names.values()):
             names[max(names, default=0) + 1] = name
     return names

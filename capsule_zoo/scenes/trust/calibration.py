@@ -81,16 +81,22 @@ def fit_gauge(
 
     own_views, own_scores = read(cut(verdict.held_out.indices))
     views, scores = torch.cat([views, own_views]), torch.cat([scores, own_scores])
-    return _fit_to_verdict(verdict, views, scores, preprocessor.settings.span // 2, generator)
+    return _fit_to_verdict(verdict, views, scores, preprocessor, generator)
 
 
 def _fit_to_verdict(
-    verdict: Verdict, views: Tensor, scores: Tensor, reach: int, generator: torch.Generator
+    verdict: Verdict,
+    views: Tensor,
+    scores: Tensor,
+    preprocessor: Preprocessor,
+    generator: torch.Generator,
 ) -> Gauge:
     """``views`` and ``scores`` are those of the verdict's pixels, and then of the held-out ones."""
     gauge, held, asked = Gauge(), verdict.held_out, len(verdict.probabilities)
-    held_distances, limit = novelty.hold_out_distances(views[asked:, 0], held, reach)
-    whitening = novelty.fit_whitening(views[asked:, 0], held.labels)
+    noise = F.pad(preprocessor.noise.cpu(), (0, preprocessor.texture), value=1)
+    points, reach = views[asked:, 0], preprocessor.settings.span // 2
+    held_distances, limit = novelty.hold_out_distances(points, held, noise, reach)
+    whitening = novelty.fit_whitening(points, held.labels, noise)
     embedded = novelty.embed(views[:, 0], whitening)
     distances = novelty.measure_distance(embedded, embedded[asked:])
     gauge.adopt(whitening=whitening, references=embedded[asked:].clone(), limit=limit)

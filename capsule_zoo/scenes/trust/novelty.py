@@ -13,14 +13,18 @@ from capsule_zoo.scenes.features.learners import pool_classes
 
 # The share of held-out training pixels that lie within the limit.
 FAMILIAR_SHARE = 0.95
+# Smoothing gives a field's pixels one error between them, so a few fields understate the spread.
+# It is raised by what a mean of 16 pixels leaves of the squared step between neighbours.
+NOISE_LEFT = 1 / 32
 # Smaller distances than this are rounding.
 LEAST_DISTANCE = 0.01
 _CHUNK = 1024
 
 
-def fit_whitening(points: Tensor, labels: Tensor) -> Tensor:
-    """Return the matrix under which classes have unit variance in every direction."""
-    variances, axes = torch.linalg.eigh(pool_classes(points, labels, int(labels.max()) + 1)[1])
+def fit_whitening(points: Tensor, labels: Tensor, noise: Tensor) -> Tensor:
+    """Return the matrix under which classes have at most unit variance in every direction."""
+    covariance = pool_classes(points, labels, int(labels.max()) + 1)[1]
+    variances, axes = torch.linalg.eigh(covariance + NOISE_LEFT * noise.square().diag())
     return (axes / variances.sqrt()).float()
 
 
@@ -45,7 +49,9 @@ def measure_distance(embedded: Tensor, references: Tensor) -> Tensor:
     return squares.clamp(min=LEAST_DISTANCE**2).sqrt()
 
 
-def hold_out_distances(points: Tensor, held: HeldOut, reach: int) -> tuple[Tensor, Tensor]:
+def hold_out_distances(
+    points: Tensor, held: HeldOut, noise: Tensor, reach: int
+) -> tuple[Tensor, Tensor]:
     """Return each training pixel's (ways, pixels) distance from the other folds, and the limit.
 
     The limit must hold on new ground. So it goes by the folds that keep neighbours together, and
@@ -58,7 +64,7 @@ def hold_out_distances(points: Tensor, held: HeldOut, reach: int) -> tuple[Tenso
         for own in numbers == numbers.unique()[:, None]:
             if own.all():
                 continue
-            embedded = embed(points, fit_whitening(points[~own], labels[~own]))
+            embedded = embed(points, fit_whitening(points[~own], labels[~own], noise))
             gaps = torch.cdist(embedded[own], embedded[~own])
             distances[way, own] = gaps.amin(dim=1)
             remote[way, own] = gaps.masked_fill(overlaps[own][:, ~own], torch.inf).amin(dim=1)
