@@ -1,7 +1,6 @@
 """Small numerically careful functions for writing components."""
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -25,20 +24,19 @@ __all__ = [
     "widened",
 ]
 
+_KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
 
 def squash_and_measure(squash: Callable[[Tensor], Tensor], poses: Tensor) -> Squashed:
     """Return the squashed poses and their lengths, from one kernel if the squash has a curve."""
-
-    def plain(poses: Tensor, function: Callable[[Tensor], Tensor] = squash) -> Squashed:
-        squashed = function(poses)
-        return squashed, length(squashed).to(squashed.dtype)
-
     is_native = is_ordinary(poses) and poses.is_cpu and not native.missing
-    if is_native and poses.dtype is torch.float32 and not find_transform_obstacle():
+    if is_native and poses.dtype in _KERNEL_DTYPES and not find_transform_obstacle():
         curve = find_curve(squash)
         if curve is not None and poses.numel():
-            return OneCall.apply(SquashKernel(curve), partial(plain, function=curve), poses)
-    return plain(poses)
+            squashed, lengths = OneCall.apply(SquashKernel(curve), poses.float())
+            return squashed.to(poses.dtype), lengths.to(poses.dtype)
+    squashed = squash(poses)
+    return squashed, length(squashed).to(squashed.dtype)
 
 
 def class_mask(targets: Tensor, classes: int) -> Tensor:

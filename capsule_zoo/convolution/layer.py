@@ -16,6 +16,8 @@ MIN_FUSED_CHANNELS = 128
 MIN_FUSED_OUTPUTS = 2**20
 MIN_FUSED_KERNEL = 5
 MAX_FUSED_WINDOW = 256
+# Without one, half precision saves less than the kernels do in float32.
+_HAS_MATRIX_UNIT = torch.cpu._is_amx_tile_supported()
 
 
 class FastConv2d(nn.Conv2d):
@@ -30,6 +32,8 @@ class FastConv2d(nn.Conv2d):
         if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this plain form)
             if self._kernels_apply(input) and self._winograd_wins(input):
                 output = self._convolve(input, relu=False)
+                if torch.is_autocast_enabled("cpu"):
+                    output = output.to(torch.get_autocast_dtype("cpu"))
                 like_torch = input.stride(1) == 1 or self.weight.stride(1) == 1
                 return output if like_torch else output.contiguous()
         return self._conv_forward(input, self.weight, self.bias)
@@ -37,14 +41,15 @@ class FastConv2d(nn.Conv2d):
     def rectified(self, images: Tensor) -> Tensor:
         """Return ``relu(self(images))``, in one pass where that is faster.
 
-        The result may be channels-last, which a following ``FastConv2d`` reads without a copy.
+        The result may be channels-last, which a following ``FastConv2d`` reads without a copy,
+        and float32 even under autocast.
         """
         if self._kernels_apply(images) and self._fusing_wins(images):
             return self._convolve(images, relu=True)
         return torch.relu(self(images))
 
     def _convolve(self, images: Tensor, relu: bool) -> Tensor:
-        return conv2d(images, self.weight, self.bias, self.stride[0], self._margins(), relu)
+        return conv2d(images.float(), self.weight, self.bias, self.stride[0], self._margins(), relu)
 
     def _margins(self) -> list[int]:
         return list(self._reversed_padding_repeated_twice[::-2])
@@ -54,11 +59,14 @@ class FastConv2d(nn.Conv2d):
 
     def _kernels_apply(self, images: Tensor) -> bool:
         """Return whether the kernels can compute this call. Bad input is left to torch's errors."""
-        tensors = [tensor for tensor in (images, self.weight, self.bias) if tensor is not None]
+        is_cast = torch.is_autocast_enabled("cpu")
+        half = torch.get_autocast_dtype("cpu") if is_cast else torch.float32
+        parameters = [tensor for tensor in (self.weight, self.bias) if tensor is not None]
         return (
             available()
-            and all(_is_plain_float32(tensor) for tensor in tensors)
-            and not (find_transform_obstacle() or torch.is_autocast_enabled("cpu"))
+            and _is_plain(images, torch.float32, half)
+            and all(_is_plain(tensor, torch.float32) for tensor in parameters)
+            and not (find_transform_obstacle() or (is_cast and _HAS_MATRIX_UNIT))
             and not torch.compiler.is_exporting()
             and self.groups == 1
             and self.dilation == (1, 1)
@@ -100,6 +108,6 @@ class FastConv2d(nn.Conv2d):
         )
 
 
-def _is_plain_float32(tensor: Tensor) -> bool:
+def _is_plain(tensor: Tensor, *dtypes: torch.dtype) -> bool:
     is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return is_plain and tensor.device.type == "cpu" and tensor.dtype == torch.float32
+    return is_plain and tensor.device.type == "cpu" and tensor.dtype in dtypes

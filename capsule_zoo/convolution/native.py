@@ -117,7 +117,7 @@ def winograd_backward(
 ) -> tuple[Tensor, Tensor]:
     """Return the gradients of the images and the weight; one that is not needed is empty."""
     grad_images = buffers.empty(images.shape, torch.channels_last) if need[0] else None
-    grad_weight = weight.new_empty(weight.shape) if need[1] else None
+    grad_weight = buffers.empty(weight.shape) if need[1] else None
     tensors = {"grad_output": grad, "grad_images": grad_images, "grad_weight": grad_weight}
     run("winograd_backward", images, weight, stride, padding, **tensors)
     if grad_images is None:

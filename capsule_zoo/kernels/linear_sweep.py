@@ -1,40 +1,12 @@
 """The sweep whose logits are linear in the votes, on any backend."""
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from capsule_zoo._base.errors import InputError
-from capsule_zoo.kernels.curves import find_curve, length
-from capsule_zoo.kernels.normalisers import check_normaliser
+from capsule_zoo.kernels.normalisers import check_normaliser, first_coupling
 from capsule_zoo.kernels.operators import DirectOperators, is_ordinary
 from capsule_zoo.kernels.torch_sweep import TorchSweep
-from capsule_zoo.kernels.whole import OneCall, RoutingKernel, Squashed
-
-
-class Passes(NamedTuple):
-    """The arguments of ``Sweep.iterate``."""
-
-    squash: Callable[[Tensor], Tensor]
-    number: int
-    normaliser: str
-    bias: Tensor | None
-    guide: Callable[[Tensor], Tensor] | None
-
-    def run(self, sweep: Callable[..., Tensor], last_sweep: Callable[..., Tensor]) -> Squashed:
-        """Make the passes one by one."""
-        target = None
-        for remaining in reversed(range(self.number)):
-            total = (sweep if remaining else last_sweep)(target, normaliser=self.normaliser)
-            total = total if self.bias is None else total + self.bias
-            if remaining and self.guide is not None:
-                target = self.guide(total)
-            elif remaining:
-                target = self.squash(total) if target is None else target + self.squash(total)
-        pose = self.squash(total)
-        return pose, length(pose).to(pose.dtype)
 
 
 class LinearSweep:
@@ -61,7 +33,7 @@ class LinearSweep:
                 total = self._plain.total()
             else:
                 total = self._fused(poses.new_empty((0, *shape)), normaliser)
-            return _as(total, self._dtype) * _first_coupling(normaliser, shape[1])
+            return _as(total, self._dtype) * first_coupling(normaliser, shape[1])
         if target.shape != shape:
             raise InputError(
                 f"The sweep's target is {tuple(target.shape)}. "
@@ -72,28 +44,6 @@ class LinearSweep:
         if self._backend == "torch":
             return self._plain(target.to(self._dtype), normaliser).to(self._dtype)
         return _as(self._fused(target.unsqueeze(0), normaliser), self._dtype)
-
-    def iterate(self, passes: Passes) -> Squashed | None:
-        """Make all passes in one call of the C kernel. Return None where it cannot."""
-        if torch.compiler.is_compiling() or self._dtype is not torch.float32:
-            return None
-        poses, weight, bias = self._poses, self._weight, passes.bias
-        inputs = (poses, weight) if bias is None else (poses, weight, bias)
-        curve, guide = find_curve(passes.squash), find_curve(passes.guide)
-        if curve is None or (guide is None) != (passes.guide is None) or not is_ordinary(*inputs):
-            return None
-        fits = bias is None or (bias.shape == weight.shape[1:3] and bias.dtype is torch.float32)
-        if not (fits and poses.numel() and weight.numel()):
-            return None
-        count, normaliser = passes.number, passes.normaliser
-
-        def plain(poses: Tensor, weight: Tensor, bias: Tensor | None = None) -> Squashed:
-            sweep = LinearSweep(poses, weight, "torch")
-            return Passes(curve, count, normaliser, bias, guide).run(sweep, sweep)
-
-        first = _first_coupling(normaliser, weight.shape[1])
-        kernel = RoutingKernel(poses, weight, normaliser, count, first, curve, guide)
-        return OneCall.apply(kernel, plain, *inputs)
 
     def fixed(self, couplings: Tensor) -> Tensor:
         poses, weight = self._given
@@ -119,11 +69,6 @@ class LinearSweep:
             self._free_slots[normaliser] = slots
         slot = slots.pop(0) if operands.shape[0] else slots[-1]
         return ops.sweep(poses, weight, operands, slot, normaliser, self._backend)
-
-
-def _first_coupling(normaliser: str, parents: int) -> float:
-    """Return the coupling that logits of zero give."""
-    return 1 / {"softmax": parents, "leaky": parents + 1, "sigmoid": 2, "max-min": 1}[normaliser]
 
 
 def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:

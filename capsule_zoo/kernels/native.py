@@ -80,11 +80,11 @@ def team() -> tuple[str, int, int]:
     return instruction_set(), threads(), thread_pool
 
 
-def call(kernel: str, *arguments: object) -> None:
+def call(kernel: str, *arguments: object) -> Any:
     """Run a function of ``csrc/module.c``. A tensor goes as its address and size, None as empty."""
     # This list keeps any converted copy alive during the call. Outputs are never copied.
     given = [_as_floats(each) if isinstance(each, Tensor) else each for each in arguments]
-    getattr(_extension, kernel)(*map(_as_argument, given))
+    return getattr(_extension, kernel)(*map(_as_argument, given))
 
 
 class NativeKernels:
@@ -95,7 +95,7 @@ class NativeKernels:
             raise InputError(f"The native backend cannot run: {missing}.")
         self._instruction_set = instruction_set()
         self._sizes = (poses.shape[0], *weight.shape)
-        kept, self._coefficients_size = self._find_sizes(poses.shape[0])
+        kept, self._coefficients_size = _extension.keeps(team(), self._sizes)
         self._votes = poses.new_empty(self._sizes[:4], dtype=torch.float32) if kept else None
         self._votes_filled = False
         # The normaliser, V and g of the latest sums of dV, with the coefficients that they left.
@@ -117,10 +117,6 @@ class NativeKernels:
         arguments = operands.shape[0], *_pad(self._take(normaliser, operands)), operands, *found
         self._run("gradients", normaliser, poses, weight, *arguments)
         return found
-
-    def _find_sizes(self, batch: int) -> tuple[bool, int]:
-        """Return whether a batch keeps its votes, and the floats in one pass's coefficients."""
-        return _extension.keeps((self._instruction_set, 1, 0), (batch, *self._sizes[1:]))
 
     def _take(self, normaliser: str, operands: Tensor) -> list[Tensor]:
         """Return the coefficients of each pass, or none unless all of them were kept."""

@@ -15,6 +15,11 @@ def check_normaliser(normaliser: str) -> None:
         raise InputError(f"Unknown normaliser '{normaliser}'. {choices(normaliser, NORMALISERS)}")
 
 
+def first_coupling(normaliser: str, parents: int) -> float:
+    """Return the coupling that logits of zero give."""
+    return 1 / {"softmax": parents, "leaky": parents + 1, "sigmoid": 2, "max-min": 1}[normaliser]
+
+
 def normalise(logits: Tensor, normaliser: str = "softmax", dim: int = -1) -> Tensor:
     """Return couplings, of the logits' shape and type, for parents that lie along ``dim``.
 

@@ -9,9 +9,10 @@ from torch.nn import functional as F
 from capsule_zoo._base.errors import InputError
 from capsule_zoo.kernels.gaussian.definition import Moments, Pass
 from capsule_zoo.kernels.gaussian.sweep import GaussianSweep
-from capsule_zoo.kernels.linear_sweep import LinearSweep, Passes, kernel_dtype
+from capsule_zoo.kernels.linear_sweep import LinearSweep, kernel_dtype
 from capsule_zoo.kernels.normalisers import check_normaliser
 from capsule_zoo.kernels.votes import Votes
+from capsule_zoo.kernels.whole import Passes
 
 _PRIOR = 1e-7
 
@@ -82,7 +83,7 @@ class Sweep:
         plan, found = Passes(squash, passes, normaliser, bias, guide), None
         holds = held and torch.is_grad_enabled()
         if self._backend == "native" and not holds and not self._needs_moments(normaliser):
-            found = self._linear_sweep().iterate(plan)
+            found = plan.run_at_once(self._votes)
         return plan.run(self, self.held if held else self) if found is None else found
 
     def fixed(self, couplings: Tensor) -> Tensor:

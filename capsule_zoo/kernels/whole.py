@@ -1,26 +1,33 @@
 """A whole routing, or a squash with its lengths, as one call of the C kernels each way."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from capsule_zoo.kernels import buffers, native
-from capsule_zoo.kernels.curves import SHAPES, Curve
+from capsule_zoo.kernels.curves import SHAPES, Curve, find_curve, length
+from capsule_zoo.kernels.linear_sweep import LinearSweep
+from capsule_zoo.kernels.normalisers import NORMALISERS, first_coupling
 from capsule_zoo.kernels.operators import is_ordinary
+from capsule_zoo.kernels.votes import Votes
+
+# In floats. A larger batch goes through the passes in parts.
+MAX_WORKSPACE = 1 << 25
 
 Squashed = tuple[Tensor, Tensor]
 """Poses and their lengths."""
 
 
 class OneCall(torch.autograd.Function):
-    """Runs one of the kernels below. ``plain`` computes the same in torch operations."""
+    """Runs one of the kernels below. Its ``plain`` computes the same in torch operations."""
 
     @staticmethod
-    def forward(ctx: Any, kernel: Any, plain: Callable[..., Squashed], *inputs: Tensor) -> Squashed:
+    def forward(ctx: Any, kernel: Any, *inputs: Tensor) -> Squashed:
         poses, lengths, kept = kernel.forward(*inputs)
-        ctx.kernel, ctx.plain = kernel, plain
+        ctx.kernel = kernel
         ctx.save_for_backward(kept, *inputs)
         return poses, lengths
 
@@ -30,55 +37,109 @@ class OneCall(torch.autograd.Function):
         # Second derivatives need a graph, and batched gradients have no storage.
         is_plain = is_ordinary(*upstream) and all(map(torch._C._has_storage, upstream))
         if torch.is_grad_enabled() or not is_plain:
-            return None, None, *torch.func.vjp(ctx.plain, *inputs)[1](upstream)
-        return None, None, *ctx.kernel.backward(upstream, kept, *inputs)
+            return None, *torch.func.vjp(ctx.kernel.plain, *inputs)[1](upstream)
+        return None, *ctx.kernel.backward(upstream, kept, *inputs)
 
 
-class RoutingKernel(native.NativeKernels):
-    """The passes of ``Sweep.iterate``. The backward pass needs only the total of each."""
+class Passes(NamedTuple):
+    """The arguments of ``Sweep.iterate``."""
 
-    def __init__(
-        self,
-        poses: Tensor,
-        weight: Tensor,
-        normaliser: str,
-        passes: int,
-        first_coupling: float,
-        squash: Curve,
-        guide: Curve | None,
-    ) -> None:
-        super().__init__(poses, weight)
-        self._normaliser, self._passes = normaliser, passes
-        curves = _encode(squash), _encode(guide or squash)
-        self._routing = passes, first_coupling, *curves, guide is not None
+    squash: Callable[[Tensor], Tensor]
+    number: int
+    normaliser: str
+    bias: Tensor | None
+    guide: Callable[[Tensor], Tensor] | None
+
+    def run(self, sweep: Callable[..., Tensor], last_sweep: Callable[..., Tensor]) -> Squashed:
+        """Make the passes one by one."""
+        target = None
+        for remaining in reversed(range(self.number)):
+            total = (sweep if remaining else last_sweep)(target, normaliser=self.normaliser)
+            total = total if self.bias is None else total + self.bias
+            if remaining and self.guide is not None:
+                target = self.guide(total)
+            elif remaining:
+                target = self.squash(total) if target is None else target + self.squash(total)
+        pose = self.squash(total)
+        return pose, length(pose).to(pose.dtype)
+
+    def run_at_once(self, votes: Votes) -> Squashed | None:
+        """Make them in one call of the C kernel. Return None where it cannot."""
+        if torch.compiler.is_compiling() or votes.dtype is not torch.float32:
+            return None
+        squash, guide = find_curve(self.squash), find_curve(self.guide)
+        if squash is None or (guide is None) != (self.guide is None):
+            return None
+        poses, weight, _, windows, _ = votes.as_products()
+        inputs = [poses.float().contiguous(), weight.float().contiguous()]
+        if self.bias is not None:
+            if self.bias.shape != weight.shape[1:3] or self.bias.dtype is not torch.float32:
+                return None
+            inputs.append(self.bias)
+        if not (is_ordinary(*inputs) and poses.numel() and weight.numel()):
+            return None
+        passes = Passes(squash, self.number, self.normaliser, None, guide)
+        return OneCall.apply(RoutingKernel(passes, poses, weight, windows), *inputs)
+
+
+class RoutingKernel:
+    """Passes whose squash and guide are curves. The backward pass needs only the total of each."""
+
+    def __init__(self, passes: Passes, poses: Tensor, weight: Tensor, cells: Tensor | None) -> None:
+        self._passes, self._team, self._kept_votes = passes, native.team(), None
+        self._cells, self._windows = cells, (1, 1, 1, 0)
+        if cells is not None:
+            self._cells = cells = cells.to("cpu", torch.int64).contiguous()
+            positions, taps = cells.shape
+            grid = poses.shape[1] * taps // weight.shape[0]
+            self._windows = positions, taps, grid, cells.data_ptr()
+        self._sizes = (poses.shape[0] * self._windows[0], *weight.shape)
+        if cells is None and native.call("keeps", self._team, self._sizes)[0]:
+            self._kept_votes = weight.new_empty(self._sizes[:4], dtype=torch.float32)
+        curves = _encode(passes.squash), _encode(passes.guide or passes.squash)
+        first = first_coupling(passes.normaliser, weight.shape[1])
+        self._routing = passes.number, first, *curves, passes.guide is not None, MAX_WORKSPACE
+        is_cast = torch.is_autocast_enabled("cpu")
+        self._rounds_votes = is_cast and torch.get_autocast_dtype("cpu") is torch.bfloat16
+
+    def plain(self, poses: Tensor, weight: Tensor, bias: Tensor | None = None) -> Squashed:
+        unfolded = Votes(poses, weight, None, self._cells).unfold(poses)
+        sweep = LinearSweep(unfolded, weight, "torch")
+        return self._passes._replace(bias=bias).run(sweep, sweep)
 
     def forward(self, poses: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
         batch, _, parents, out_dim, _ = self._sizes
-        totals = poses.new_empty((self._passes, batch, parents, out_dim))
+        totals = poses.new_empty((self._passes.number, batch, parents, out_dim))
         results = poses.new_empty((batch, parents, out_dim)), poses.new_empty((batch, parents))
-        self._run("route", self._normaliser, poses, weight, self._routing, totals, bias, *results)
+        self._run(False, poses, weight, totals, bias, *results)
         return *results, totals
 
     def backward(
         self, upstream: Squashed, totals: Tensor, poses: Tensor, weight: Tensor, bias: Any = None
     ) -> tuple[Tensor, ...]:
-        # The batch goes back in slabs, so that the coefficients of all passes have bounded size.
-        batch, children, parents, *_ = self._sizes
-        room = native.MAX_PASSES * native.MAX_COEFFICIENTS
-        slab = min(batch, 16 * max(1, room // (16 * self._passes * 2 * children * parents)))
-        kept = buffers.floats((self._passes - 1) * self._find_sizes(slab)[1])
-        gradients = buffers.empty(poses.shape), buffers.empty(weight.shape)
+        found = buffers.empty(poses.shape), buffers.empty(weight.shape)
         d_bias = None if bias is None else bias.new_empty(bias.shape)
-        arguments = self._routing, slab, totals, kept, *upstream, *gradients, d_bias
-        self._run("route_backward", self._normaliser, poses, weight, *arguments)
-        return gradients if d_bias is None else (*gradients, d_bias)
+        self._run(True, poses, weight, totals, d_bias, *upstream, *found)
+        return found if d_bias is None else (*found, d_bias)
+
+    def _run(self, has_run: bool, poses: Tensor, weight: Tensor, *arrays: Tensor | None) -> None:
+        team = self._team[0], native.threads(), native.thread_pool
+        problem = self._sizes, NORMALISERS.index(self._passes.normaliser), has_run, self._kept_votes
+        routing = self._routing, self._windows, self._rounds_votes
+        run = partial(native.call, "route", team, *problem, poses, weight, *routing)
+        if needed := run(None, *arrays):
+            run(buffers.floats(needed), *arrays)
 
 
 class SquashKernel:
     """A curve, applied along the last axis."""
 
     def __init__(self, curve: Curve) -> None:
-        self._curve = _encode(curve)
+        self._squash, self._curve = curve, _encode(curve)
+
+    def plain(self, inputs: Tensor) -> Squashed:
+        poses = self._squash(inputs)
+        return poses, length(poses)
 
     def forward(self, inputs: Tensor) -> Any:
         results = buffers.empty(inputs.shape), buffers.empty(inputs.shape[:-1])
@@ -93,5 +154,5 @@ class SquashKernel:
         return (found,)
 
 
-def _encode(curve: Curve) -> tuple[int, float]:
+def _encode(curve: Any) -> tuple[int, float]:
     return SHAPES.index(curve.shape), curve.knee

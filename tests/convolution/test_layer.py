@@ -107,9 +107,19 @@ def test_channels_last_input_gives_channels_last_output(calls):
     assert calls
 
 
-def under_autocast(layer, images):
-    with torch.autocast("cpu"):
-        return layer(images)
+@pytest.mark.parametrize("has_matrix_unit", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_autocast_keeps_the_kernels_unless_torch_has_amx(
+    calls, dtype, has_matrix_unit, monkeypatch
+):
+    monkeypatch.setattr("capsule_zoo.convolution.layer._HAS_MATRIX_UNIT", has_matrix_unit)
+    images, results = torch.randn(12, 64, 20, 20, dtype=dtype, requires_grad=True), []
+    for layer in pair(64, 64, 9, 2):
+        with torch.autocast("cpu"):
+            output = layer(images)
+        results.append([output, *torch.autograd.grad(output.sum(), images)])
+    torch.testing.assert_close(*results, rtol=2e-2, atol=2e-2)
+    assert bool(calls) != has_matrix_unit
 
 
 def with_tangent(layer, images):
@@ -120,7 +130,6 @@ def with_tangent(layer, images):
 @pytest.mark.parametrize(
     "use",
     [
-        under_autocast,
         with_tangent,
         lambda layer, images: layer.double()(images.double()),
         lambda layer, images: torch.func.grad(lambda x: layer(x).sum())(images),
@@ -128,7 +137,7 @@ def with_tangent(layer, images):
         lambda layer, images: torch.jit.trace(layer, images, check_trace=False)(images),
         lambda layer, images: torch.jit.script(layer)(images),
     ],
-    ids=["autocast", "forward-mode", "float64", "func", "export", "trace", "script"],
+    ids=["forward-mode", "float64", "func", "export", "trace", "script"],
 )
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_other_uses_get_torchs_convolution(calls, use):

@@ -65,9 +65,9 @@ class TestNative:
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             pose.sum().backward()
 
-    def test_autocast_and_inference_mode_change_nothing(self, layer):
+    def test_float16_autocast_and_inference_mode_change_nothing(self, layer):
         poses = torch.randn(9, 21, 8)
-        for mode in (torch.autocast("cpu"), torch.inference_mode()):
+        for mode in (torch.autocast("cpu", torch.float16), torch.inference_mode()):
             with mode:
                 pose = layer(poses).pose
             assert torch.equal(pose, layer(poses).pose)

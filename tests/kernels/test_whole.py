@@ -1,6 +1,7 @@
 """A whole routing, and a squash, in one call, against the same in float64 torch operations."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 import capsule_zoo as cz
 from capsule_zoo.functional import Curve, length, squash_and_measure
-from capsule_zoo.kernels import native
+from capsule_zoo.kernels import native, whole
 from capsule_zoo.kernels.curves import SHAPES
 from capsule_zoo_plugins.squash import StandardSquash
 from support.sweeps import assert_near, plain_sweep, problem, threads
@@ -22,9 +23,9 @@ curves = st.builds(Curve, st.sampled_from(SHAPES), st.sampled_from([1.0, 0.5]))
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The names of the C functions that run."""
+    """The names of the C functions that run. Those that answer a question do not count."""
     names, real = [], native.call
-    monkeypatch.setattr(native, "call", lambda *given: names.append(given[0]) or real(*given))
+    monkeypatch.setattr(native, "call", lambda *given: real(*given) or names.append(given[0]))
     return names
 
 
@@ -97,17 +98,56 @@ def test_built_in_routings_take_one_call_each_way(name, batch, calls):
         return with_gradients(routed, inputs(batch, 21, 3, 16, 8)[:2], dtype)
 
     assert_near(run("native", torch.float32), run("reference", torch.float64), 1e-4)
-    assert calls == ["route", "route_backward"]
+    assert calls == ["route", "route"]
 
 
 @pytest.mark.parametrize("sizes", [(37, 203, 7, 13, 9), (3, 411, 10, 16, 8), (1601, 19, 5, 7, 4)])
 def test_slabs_and_threads_get_the_answer_and_repeat_it(instruction_set, sizes, monkeypatch):
-    monkeypatch.setattr(native, "MAX_COEFFICIENTS", 40_000)
+    monkeypatch.setattr(whole, "MAX_WORKSPACE", 160_000)
     (fused, plain), tensors = routings(), inputs(*sizes)
     with threads(3):
         first, second = with_gradients(fused, tensors), with_gradients(fused, tensors)
     assert_near(first, with_gradients(plain, tensors, torch.float64), 1e-4)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+@settings(max_examples=15)
+@given(
+    images=st.sampled_from([1, 2, 5]),
+    grid=st.tuples(st.integers(3, 12), st.integers(3, 12)),
+    types=st.integers(1, 4),
+    dim=st.sampled_from([4, 8, 16, 5]),
+    window=st.tuples(st.integers(1, 3), st.integers(1, 2), st.integers(0, 1)),
+    count=st.integers(1, 3),
+)
+def test_windows_are_read_by_index(instruction_set, images, grid, types, dim, window, count):
+    layer = cz.ConvCapsules(types, dim, 3, 6, *window, routing={"name": "dynamic", "bias": True})
+    generator, sizes = torch.Generator().manual_seed(0), []
+    poses = torch.randn(images, types, *grid, dim, generator=generator)
+    _, weight, bias = inputs(1, *layer.weight.shape)
+
+    def routed(backend, poses, weight, bias):
+        layer.backend = backend
+        found = torch.func.functional_call(layer, {"weight": weight, "routing.bias": bias}, poses)
+        return found.pose, found.activation
+
+    with threads(count):
+        check(partial(routed, "native"), partial(routed, "reference"), [poses, weight, bias])
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.shape), lambda _: None):
+        routed("native", poses.requires_grad_(), weight, bias)
+    padded = types * math.prod(side + 2 * window[2] for side in grid)
+    assert max(size.numel() for size in sizes if len(size) == 3) == images * padded * dim
+
+
+@pytest.mark.parametrize("in_dim", [8, 16, 5])
+def test_autocast_may_round_the_votes_to_bfloat16(instruction_set, in_dim):
+    (fused, plain), tensors = routings(), inputs(19, 11, 3, 7, in_dim)
+    cast = torch.autocast("cpu", torch.bfloat16)(fused)
+    check(cast, plain, tensors, 2e-2)
+    # Nothing else is rounded, so numbers that bfloat16 holds give float32's result.
+    rounded = [tensor.bfloat16().float() for tensor in tensors]
+    rounded[0][1, 2, 3] = math.nan
+    check(cast, plain, rounded)
 
 
 @pytest.mark.parametrize("dim", [3, 8, 16])

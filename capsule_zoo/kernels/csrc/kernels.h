@@ -5,14 +5,16 @@
 
 #include "tile.h"
 
+#include "bfloat16.h"
 #include "normalise.h"
 
 #include "narrow.h"
 #include "squash.h"
 #include "wide.h"
+#include "wide_gradients.h"
 
 static ptrdiff_t coefficients_size(const Problem *p) {
-    return suits_narrow(p) ? 0 : p->children * all_tiles(p) * 2 * p->parents * TILE;
+    return suits_narrow(p) ? 0 : kept_at(p, (p->children + GROUP - 1) / GROUP * GROUP, 0) * TILE;
 }
 
 static bool sum_votes(const Problem *p, Range samples, Range children, float *out) {

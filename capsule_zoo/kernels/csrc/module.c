@@ -1,11 +1,11 @@
-/* The Python module: checks the arguments, and lets go of the GIL while routing.c works.
+/* The Python module: checks the arguments, and lets go of the GIL during the work.
  * It links against neither torch nor OpenMP, so that one build serves every torch. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include <string.h>
 
-#include "sweep.h"
+#include "tasks.h"
 
 /* TARGET_SLOTS in operators.py. */
 enum { MAX_PASSES = 4 };
@@ -21,6 +21,15 @@ static const Kernels *find_kernels(const char *name) {
     return strcmp(name, "portable") ? NULL : &portable_kernels;
 }
 
+/* Only AMD's processors are known to form more products a cycle from bfloat16 than from float32. */
+static bool has_quick_bfloat16(void) {
+#if HAS_BFLOAT16
+    return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16");
+#else
+    return false;
+#endif
+}
+
 /* ---- Converters for "O&". Each reads one tuple. */
 
 static int refuse(const char *message) {
@@ -33,6 +42,7 @@ static int to_team(PyObject *tuple, Team *team) {
     unsigned long long parallel;
     if (!PyArg_ParseTuple(tuple, "snK", &instruction_set, &team->threads, &parallel)) return 0;
     team->parallel = (ParallelRegion)(uintptr_t)parallel;
+    if (!parallel) team->threads = 1;
     team->kernels = find_kernels(instruction_set);
     return (team->kernels && team->threads > 0) || refuse("This processor cannot run the kernels.");
 }
@@ -54,11 +64,21 @@ static int to_curve(PyObject *tuple, Curve *curve) {
 
 static int to_routing(PyObject *tuple, Routing *r) {
     int has_guide;
-    if (!PyArg_ParseTuple(tuple, "nfO&O&p", &r->passes, &r->first_coupling, to_curve, &r->squash,
-                          to_curve, &r->guide, &has_guide))
+    if (!PyArg_ParseTuple(tuple, "nfO&O&pn", &r->passes, &r->first_coupling, to_curve, &r->squash,
+                          to_curve, &r->guide, &has_guide, &r->max_floats))
         return 0;
     r->has_guide = has_guide;
     return r->passes > 0 || refuse("A routing needs a pass.");
+}
+
+static int to_windows(PyObject *tuple, Windows *w) {
+    unsigned long long address;
+    if (!PyArg_ParseTuple(tuple, "nnnK", &w->positions, &w->taps, &w->cells, &address)) return 0;
+    w->cell_under = (const int64_t *)(uintptr_t)address;
+    bool valid = w->positions > 0 && w->taps > 0 && w->cells > 0;
+    if (!address) valid = w->positions == 1 && w->taps == 1 && w->cells == 1;
+    else FOR(n, w->positions * w->taps) valid = valid && w->cell_under[n] >= 0 && w->cell_under[n] < w->cells;
+    return valid || refuse("The windows do not lie on the grid.");
 }
 
 /* A contiguous float32 tensor. Not a Python buffer, since exporting one pins a tensor's size. */
@@ -82,9 +102,14 @@ static float *optional(Array array, double count, bool *valid) {
 
 static double n_parents(const Problem *p) { return (double)p->batch * p->parents; }
 static double n_sums(const Problem *p) { return n_parents(p) * p->out_dim; }
-static double n_poses(const Problem *p) { return (double)p->batch * p->children * p->in_dim; }
 static double n_rows(const Problem *p) { return (double)p->parents * p->out_dim; }
 static double n_weight(const Problem *p) { return n_rows(p) * p->children * p->in_dim; }
+
+static double n_poses(const Problem *p, const Windows *w) {
+    return (double)(p->batch / w->positions) * (p->children / w->taps) * w->cells * p->in_dim;
+}
+
+static const Windows DENSE = {1, 1, 1, NULL};
 
 /* What every call on a Problem starts with. */
 typedef struct {
@@ -99,12 +124,14 @@ typedef struct {
     to_team, &c.team, to_sizes, &c.problem, &c.normaliser, &c.votes_filled, FIELDS(c.votes),      \
         FIELDS(c.poses), FIELDS(c.weight)
 
-static bool fill_problem(Common *c) {
+static bool fill_problem(Common *c, const Windows *w) {
     Problem *p = &c->problem;
-    bool valid = c->normaliser >= SOFTMAX && c->normaliser <= MAX_MIN;
+    bool valid = c->normaliser >= SOFTMAX && c->normaliser <= MAX_MIN &&
+                 p->batch % w->positions == 0 && p->children % w->taps == 0;
+    const bool keeps_votes = !w->cell_under && c->team.kernels->keeps_votes(p);
     p->normaliser = (Normaliser)c->normaliser, p->votes_filled = c->votes_filled;
-    p->votes = checked(c->votes, c->team.kernels->keeps_votes(p) * n_sums(p) * p->children, &valid);
-    p->poses = checked(c->poses, n_poses(p), &valid);
+    p->votes = checked(c->votes, keeps_votes * n_sums(p) * p->children, &valid);
+    p->poses = checked(c->poses, n_poses(p, w), &valid);
     p->weight = checked(c->weight, n_weight(p), &valid);
     return valid;
 }
@@ -128,7 +155,7 @@ static PyObject *one_pass(PyObject *args, bool summing) {
                           &p->operands, FIELDS(kept[0]), FIELDS(kept[1]), FIELDS(kept[2]),
                           FIELDS(kept[3]), FIELDS(operand), FIELDS(first), FIELDS(second)))
         return NULL;
-    bool valid = fill_problem(&c) && (!summing || p->operands <= 2);
+    bool valid = fill_problem(&c, &DENSE) && (!summing || p->operands <= 2);
     p->operand = checked(operand, p->operands * n_sums(p), &valid);
     float *coefficients[MAX_PASSES];
     if (kept[0].count) {
@@ -139,7 +166,7 @@ static PyObject *one_pass(PyObject *args, bool summing) {
             coefficients[pass] = checked(kept[pass], c.team.kernels->coefficients_size(p), &valid);
         }
     }
-    float *out = checked(first, summing ? n_sums(p) : n_poses(p), &valid);
+    float *out = checked(first, summing ? n_sums(p) : n_poses(p, &DENSE), &valid);
     float *d_weight = checked(second, summing ? 0 : n_weight(p), &valid);
     FINISH(valid, summing ? run_sum_votes(&c.team, p, out) : run_gradients(&c.team, p, out, d_weight));
 }
@@ -147,45 +174,35 @@ static PyObject *one_pass(PyObject *args, bool summing) {
 static PyObject *py_sum_votes(PyObject *module, PyObject *args) { return one_pass(args, true); }
 static PyObject *py_gradients(PyObject *module, PyObject *args) { return one_pass(args, false); }
 
+/* If the workspace is too small, do nothing but return the floats that it needs. */
 static PyObject *py_route(PyObject *module, PyObject *args) {
     Common c = {0};
-    const Problem *p = &c.problem;
-    Routing r;
-    Array totals, bias, parents, lengths;
-    if (!PyArg_ParseTuple(args, COMMON_FORMAT "O&(Kn)(Kn)(Kn)(Kn)", COMMON(c), to_routing, &r,
-                          FIELDS(totals), FIELDS(bias), FIELDS(parents), FIELDS(lengths)))
-        return NULL;
-    bool valid = fill_problem(&c);
-    r.totals = checked(totals, r.passes * n_sums(p), &valid);
-    r.bias = optional(bias, n_rows(p), &valid);
-    float *to_parents = checked(parents, n_sums(p), &valid);
-    float *to_lengths = checked(lengths, n_parents(p), &valid);
-    FINISH(valid, route(&c.team, *p, &r, to_parents, to_lengths));
-}
-
-static PyObject *py_route_backward(PyObject *module, PyObject *args) {
-    Common c = {0};
-    const Problem *p = &c.problem;
+    Problem *p = &c.problem;
     Routing r = {0};
-    RoutingGradients g;
-    Array totals, kept, d_parents, d_lengths, d_poses, d_weight, d_bias;
-    if (!PyArg_ParseTuple(args, COMMON_FORMAT "O&n(Kn)(Kn)(Kn)(Kn)(Kn)(Kn)(Kn)", COMMON(c),
-                          to_routing, &r, &g.slab, FIELDS(totals), FIELDS(kept), FIELDS(d_parents),
-                          FIELDS(d_lengths), FIELDS(d_poses), FIELDS(d_weight), FIELDS(d_bias)))
+    int rounds_votes;
+    Array workspace, totals, bias, parents, lengths, d_poses = {0}, d_weight = {0};
+    if (!PyArg_ParseTuple(args, COMMON_FORMAT "O&O&p(Kn)(Kn)(Kn)(Kn)(Kn)|(Kn)(Kn)", COMMON(c),
+                          to_routing, &r, to_windows, &r.windows, &rounds_votes, FIELDS(workspace),
+                          FIELDS(totals), FIELDS(bias), FIELDS(parents), FIELDS(lengths),
+                          FIELDS(d_poses), FIELDS(d_weight)))
         return NULL;
-    bool valid = fill_problem(&c) && g.slab > 0 && kept.address % 64 == 0 &&
-                 (p->votes ? g.slab == p->batch : g.slab <= p->batch);
-    Problem slab = *p;
-    slab.batch = g.slab;
-    const double each = valid ? c.team.kernels->coefficients_size(&slab) : 0;
-    g.coefficients = checked(kept, (r.passes - 1) * each, &valid);
+    bool valid = fill_problem(&c, &r.windows) && workspace.address % 64 == 0;
+    p->rounds_votes = rounds_votes && has_quick_bfloat16();
     r.totals = checked(totals, r.passes * n_sums(p), &valid);
-    g.d_parents = checked(d_parents, n_sums(p), &valid);
-    g.d_lengths = optional(d_lengths, n_parents(p), &valid);
-    g.d_poses = checked(d_poses, n_poses(p), &valid);
-    g.d_weight = checked(d_weight, n_weight(p), &valid);
-    g.d_bias = optional(d_bias, n_rows(p), &valid);
-    FINISH(valid, route_backward(&c.team, *p, &r, &g));
+    r.parents = checked(parents, n_sums(p), &valid);
+    r.lengths = checked(lengths, n_parents(p), &valid);
+    float *any_bias = optional(bias, n_rows(p), &valid);
+    /* With d_poses, the three arrays before it are gradients too. */
+    if (d_poses.count) {
+        r.d_bias = any_bias, r.d_parents = r.parents, r.d_lengths = r.lengths;
+        r.d_poses = checked(d_poses, n_poses(p, &r.windows), &valid);
+        r.d_weight = checked(d_weight, n_weight(p), &valid);
+    } else {
+        r.bias = any_bias;
+    }
+    const Py_ssize_t needed = valid ? workspace_size(&c.team, p, &r) : 0;
+    if (workspace.count < needed) return PyLong_FromSsize_t(needed);
+    FINISH(valid, route(&c.team, p, &r, (float *)(uintptr_t)workspace.address));
 }
 
 static PyObject *py_squash(PyObject *module, PyObject *args) {
@@ -221,7 +238,7 @@ static PyObject *py_keeps(PyObject *module, PyObject *args) {
 #define METHOD(name) {#name, py_##name, METH_VARARGS, "See sweep.h, and native.py for the arguments."}
 
 static PyMethodDef methods[] = {
-    METHOD(sum_votes), METHOD(gradients), METHOD(route), METHOD(route_backward), METHOD(squash),
+    METHOD(sum_votes), METHOD(gradients), METHOD(route), METHOD(squash),
     {"keeps", py_keeps, METH_VARARGS, "Return keeps_votes and coefficients_size of sweep.h."},
     {"supports", py_supports, METH_VARARGS, "Say whether this processor has an instruction set."},
     {NULL, NULL, 0, NULL},

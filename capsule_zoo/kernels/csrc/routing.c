@@ -1,213 +1,224 @@
-/* Cuts the kernels' work into tasks for torch's threads, and strings them into a whole routing. */
-#include <stdatomic.h>
-#include <stdlib.h>
+/* A whole routing, forward or backward.
+ *
+ * The batch goes through all passes a "slab" at a time, which bounds what one pass leaves for the
+ * next. In a dense layer the threads share each kernel. A convolution has many samples and few
+ * weights, so there each thread has a "portion" of the batch to itself, and unfolds only the windows
+ * of its present slab. */
 #include <string.h>
 
-#include "sweep.h"
+#include "tasks.h"
 
-#define FOR(index, count) for (ptrdiff_t index = 0; index < (count); index++)
+enum { SLAB_STEP = 32 }; /* a multiple of the samples that any kernel takes at once */
+enum { CACHED_FLOATS = 1 << 22 }; /* about what the shared cache can hold from pass to pass */
 
-/* Chunks of children start on multiples of this, so that few vectors are left part empty. */
-enum { CHILD_STEP = 8 };
-/* Multiply-adds that are worth waking a thread for, and worth a further task of that thread. */
-static const double WORK_PER_THREAD = 1 << 20, WORK_PER_TASK = 1 << 23;
-enum { MAX_TASKS = 4 }; /* of one thread */
-enum { CAPSULES_PER_TASK = 4096 };
-
-static ptrdiff_t least(ptrdiff_t a, ptrdiff_t b) { return a < b ? a : b; }
-static ptrdiff_t parts(ptrdiff_t count, ptrdiff_t size) { return (count + size - 1) / size; }
-static float *allocate(ptrdiff_t floats) { return malloc((size_t)(floats + 1) * sizeof(float)); }
-
-static void add(float *restrict to, const float *restrict from, ptrdiff_t count) {
-    FOR(n, count) to[n] += from[n];
-}
-
-/* ---- Tasks. Each writes only its own output, so no result depends on which thread takes it. */
-
-typedef struct Job Job;
-struct Job {
-    const Team *team;
-    bool (*run_task)(const Job *, ptrdiff_t task);
-    ptrdiff_t tasks, chunks;
+typedef struct {
     const Problem *problem;
-    const Squashing *squashing;
-    float *sums, *extra_sums; /* the first chunk's result, and those of the others */
-    float *d_poses, *d_weight;
-    atomic_ptrdiff_t next_task;
-    atomic_bool out_of_memory;
-};
+    const Routing *routing;
+    Team team; /* of one portion */
+    ptrdiff_t portions, slab;
+    /* A portion's workspace: a slab's poses and their gradient, the coefficients of each pass but
+     * the first, and its own dW and d_bias. These are the floats in one of each, and in all. */
+    ptrdiff_t poses, coefficients, d_weight, d_bias, size;
+    float *workspace;
+} Plan;
 
-static void take_tasks(void *shared) {
-    Job *job = shared;
-    for (ptrdiff_t task; (task = atomic_fetch_add(&job->next_task, 1)) < job->tasks;)
-        if (!job->run_task(job, task)) job->out_of_memory = true;
+static ptrdiff_t in_lines(ptrdiff_t floats) { return parts(floats, 16) * 16; }
+static ptrdiff_t weight_size(const Problem *p) { return p->children * p->parents * p->out_dim * p->in_dim; }
+
+static Plan make_plan(const Team *team, const Problem *p, const Routing *r) {
+    const bool backward = r->d_parents, unfolds = r->windows.cell_under;
+    Plan plan = {p, r, *team, .portions = 1};
+    /* Windows overlap, so an image's gradient must have one owner. */
+    const ptrdiff_t most = least(p->batch / (BLOCK / 2), p->batch / (backward ? r->windows.positions : 1));
+    if (unfolds && 2 * most > team->threads) plan.portions = least(most, team->threads), plan.team.threads = 1;
+
+    const ptrdiff_t per_child = unfolds * 2 * p->in_dim + backward * (r->passes - 1) * 2 * p->parents;
+    plan.slab = parts(p->batch, plan.portions);
+    if (unfolds) plan.slab = least(plan.slab, BLOCK * plan.team.threads);
+    if (per_child) {
+        const ptrdiff_t per_sample = per_child * p->children;
+        const ptrdiff_t steps = r->max_floats / plan.portions / (SLAB_STEP * per_sample);
+        plan.slab = least(plan.slab, BLOCK * parts(CACHED_FLOATS, BLOCK * per_sample));
+        plan.slab = least(plan.slab, SLAB_STEP * (steps ? steps : 1));
+    }
+    Problem slab = *p;
+    slab.batch = plan.slab;
+    if (unfolds) plan.poses = in_lines(plan.slab * p->children * p->in_dim);
+    if (backward) plan.coefficients = in_lines(team->kernels->coefficients_size(&slab));
+    if (backward && plan.portions > 1)
+        plan.d_weight = in_lines(weight_size(p)), plan.d_bias = in_lines(p->parents * p->out_dim);
+    plan.size = (1 + backward) * plan.poses + (r->passes - 1) * plan.coefficients + plan.d_weight + plan.d_bias;
+    return plan;
 }
 
-static bool run(Job *job, bool worth_sharing) {
-    const Team *team = job->team;
-    /* Always the whole team: OpenMP would end the spare threads of a smaller one. */
-    if (worth_sharing && job->tasks > 1 && team->parallel && team->threads > 1)
-        team->parallel(take_tasks, job, (unsigned)team->threads, 0);
-    else take_tasks(job);
-    return !job->out_of_memory;
+ptrdiff_t workspace_size(const Team *team, const Problem *p, const Routing *r) {
+    const Plan plan = make_plan(team, p, r);
+    return plan.portions * plan.size;
 }
 
-/* Return how many pieces of `size` the work makes, from 1 to `most`. */
-static ptrdiff_t share(double work, double size, ptrdiff_t most) {
-    return work < size ? 1 : work < size * most ? (ptrdiff_t)(work / size) : most;
+/* ---- Windows. */
+
+static inline __attribute__((always_inline)) void
+move_poses(const Plan *plan, Range samples, float *images, float *unfolded, bool folds, ptrdiff_t K) {
+    const Windows *w = &plan->routing->windows;
+    const ptrdiff_t types = plan->problem->children / w->taps, plane = w->cells * K;
+    for (ptrdiff_t b = samples.begin; b < samples.end; b++) {
+        float *image = images + b / w->positions * types * plane;
+        const int64_t *cells = w->cell_under + b % w->positions * w->taps;
+        FOR(tap, w->taps) FOR(type, types) {
+            float *pose = image + type * plane + cells[tap] * K;
+            if (folds) add(pose, unfolded, K);
+            else memcpy(unfolded, pose, (size_t)K * sizeof(float));
+            unfolded += K;
+        }
+    }
 }
 
-/* Several tasks to a thread, so that a slow core takes fewer. */
-static ptrdiff_t wanted_tasks(const Team *team, const Problem *p) {
-    const double work = (double)(p->batch + 4) * p->children * p->parents * p->out_dim * p->in_dim;
-    const ptrdiff_t busy = share(work, WORK_PER_THREAD, team->parallel ? team->threads : 1);
-    return busy == 1 ? 1 : busy * share(work / busy, WORK_PER_TASK, MAX_TASKS);
+/* Copy some samples' windows out of the images or, if it `folds`, add them to the images. */
+static void move_windows(const Plan *plan, Range samples, float *images, float *unfolded, bool folds) {
+    switch (plan->problem->in_dim) {
+    case 4: move_poses(plan, samples, images, unfolded, folds, 4); break;
+    case 8: move_poses(plan, samples, images, unfolded, folds, 8); break;
+    case 16: move_poses(plan, samples, images, unfolded, folds, 16); break;
+    default: move_poses(plan, samples, images, unfolded, folds, plan->problem->in_dim);
+    }
 }
 
-static Range children_of(const Job *job, ptrdiff_t chunk) {
-    const ptrdiff_t children = job->problem->children, steps = parts(children, CHILD_STEP);
-    return (Range){steps * chunk / job->chunks * CHILD_STEP,
-                   least(steps * (chunk + 1) / job->chunks * CHILD_STEP, children)};
+/* ---- One slab. */
+
+typedef struct {
+    const Team *team;
+    const Routing *routing;
+    Problem problem; /* of these samples alone */
+    ptrdiff_t first; /* of the batch */
+    ptrdiff_t all_sums, size; /* the floats in the sums of the batch, and of these samples */
+    float *scratch;           /* room for 2 * passes + 1 of those */
+} Slab;
+
+static float *totals_of(const Slab *s, ptrdiff_t pass) {
+    return s->routing->totals + pass * s->all_sums + s->first * s->problem.parents * s->problem.out_dim;
 }
 
-static bool sum_task(const Job *job, ptrdiff_t task) {
-    const Problem *p = job->problem;
-    const ptrdiff_t chunk = task % job->chunks, block = task / job->chunks;
-    const Range samples = {block * BLOCK, least((block + 1) * BLOCK, p->batch)};
-    float *out = chunk ? job->extra_sums + (chunk - 1) * sums_size(p) : job->sums;
-    return job->team->kernels->sum_votes(p, samples, children_of(job, chunk), out);
+static Squashing squashing_of(const Slab *s, ptrdiff_t pass) {
+    const Routing *r = s->routing;
+    const Curve curve = r->has_guide && pass + 1 < r->passes ? r->guide : r->squash;
+    return (Squashing){curve, s->problem.batch * s->problem.parents, s->problem.out_dim, totals_of(s, pass)};
 }
 
-bool run_sum_votes(const Team *team, const Problem *p, float *sums) {
-    Job job = {team, sum_task, .problem = p, .sums = sums};
-    /* Blocks of samples need no final sum, so children are split only if blocks are too few. */
-    const ptrdiff_t wanted = wanted_tasks(team, p), blocks = parts(p->batch, BLOCK);
-    job.chunks = least(parts(wanted, blocks), parts(p->children, CHILD_STEP));
-    job.tasks = blocks * job.chunks;
-    job.extra_sums = allocate((job.chunks - 1) * sums_size(p));
-    const bool done = job.extra_sums && run(&job, wanted > 1);
-    if (done) FOR(n, job.chunks - 1) add(sums, job.extra_sums + n * sums_size(p), sums_size(p));
-    free(job.extra_sums);
-    return done;
+/* The scratch starts with the operands of `gradients`: V and g of passes 1, 2, ..., then g of pass 0. */
+static float *target_of(const Slab *s, ptrdiff_t pass) { return s->scratch + 2 * (pass - 1) * s->size; }
+
+static void make_target(const Slab *s, ptrdiff_t pass) {
+    Squashing squashing = squashing_of(s, pass - 1);
+    squashing.poses = target_of(s, pass);
+    run_squash(s->team, &squashing);
+    if (pass > 1 && !s->routing->has_guide) add(target_of(s, pass), target_of(s, pass - 1), s->size);
 }
 
-static bool gradient_task(const Job *job, ptrdiff_t task) {
-    const Range children = children_of(job, task);
-    return job->team->kernels->gradients(job->problem, children, job->d_poses, job->d_weight);
-}
-
-bool run_gradients(const Team *team, const Problem *p, float *d_poses, float *d_weight) {
-    Job job = {team, gradient_task, .problem = p, .d_poses = d_poses, .d_weight = d_weight};
-    job.tasks = job.chunks = least(wanted_tasks(team, p), parts(p->children, CHILD_STEP));
-    return run(&job, true);
-}
-
-static bool squash_task(const Job *job, ptrdiff_t task) {
-    const ptrdiff_t first = task * CAPSULES_PER_TASK;
-    const Range capsules = {first, least(first + CAPSULES_PER_TASK, job->squashing->count)};
-    job->team->kernels->squash(job->squashing, capsules);
+static bool slab_forward(const Slab *s) {
+    const Routing *r = s->routing;
+    Problem p = s->problem;
+    const ptrdiff_t rows = p.parents * p.out_dim;
+    FOR(pass, r->passes) {
+        if (pass) make_target(s, pass), p.operand = target_of(s, pass), p.operands = 1, p.votes_filled = true;
+        float *totals = totals_of(s, pass);
+        if (!run_sum_votes(s->team, &p, totals)) return false;
+        if (pass == 0) FOR(n, s->size) totals[n] *= r->first_coupling;
+        if (r->bias) FOR(b, p.batch) add(totals + b * rows, r->bias, rows);
+    }
+    Squashing squashing = squashing_of(s, r->passes - 1);
+    squashing.poses = r->parents + s->first * rows, squashing.lengths = r->lengths + s->first * p.parents;
+    run_squash(s->team, &squashing);
     return true;
 }
 
-void run_squash(const Team *team, const Squashing *squashing) {
-    Job job = {team, squash_task, parts(squashing->count, CAPSULES_PER_TASK), .squashing = squashing};
-    run(&job, true);
-}
+static bool slab_backward(const Slab *s, float *d_poses, float *d_weight, float *d_bias) {
+    const Routing *r = s->routing;
+    Problem p = s->problem;
+    const ptrdiff_t rows = p.parents * p.out_dim, last = r->passes - 1, size = s->size;
+    float *d_plain = target_of(s, r->passes), *d_target = d_plain + size, *d_this_target = d_target + size;
 
-/* ---- A whole routing. */
-
-/* What becomes of the totals of a pass, for the samples from `first` on. */
-static Squashing squashing_of(const Problem *all, const Routing *r, ptrdiff_t pass, Range samples) {
-    const bool is_guided = r->has_guide && pass + 1 < r->passes;
-    const ptrdiff_t start = (pass * all->batch + samples.begin) * all->parents * all->out_dim;
-    return (Squashing){is_guided ? r->guide : r->squash, (samples.end - samples.begin) * all->parents,
-                       all->out_dim, r->totals + start};
-}
-
-/* Write the target that follows a pass, given the one that it had, if any. */
-static void next_target(const Team *team, const Routing *r, Squashing squashing,
-                        const float *earlier, float *target) {
-    squashing.poses = target;
-    run_squash(team, &squashing);
-    if (earlier && !r->has_guide) add(target, earlier, squashing.count * squashing.dim);
-}
-
-bool route(const Team *team, Problem p, const Routing *r, float *parents, float *lengths) {
-    const ptrdiff_t size = sums_size(&p), rows = p.parents * p.out_dim;
-    float *targets = allocate(2 * size); /* this pass's and the next one's, by turns */
-    bool done = targets;
-    for (ptrdiff_t pass = 0; done && pass < r->passes; pass++) {
-        float *totals = r->totals + pass * size;
-        if (!(done = run_sum_votes(team, &p, totals))) break;
-        if (pass == 0) FOR(n, size) totals[n] *= r->first_coupling;
-        if (r->bias) FOR(b, p.batch) add(totals + b * rows, r->bias, rows);
-        Squashing squashing = squashing_of(&p, r, pass, (Range){0, p.batch});
-        if (pass + 1 < r->passes) {
-            float *target = targets + pass % 2 * size;
-            next_target(team, r, squashing, p.operand, target);
-            p.operand = target, p.operands = 1, p.votes_filled = true;
-        } else {
-            squashing.poses = parents, squashing.lengths = lengths;
-            run_squash(team, &squashing);
-        }
-    }
-    free(targets);
-    return done;
-}
-
-/* Take some samples back through every pass. `scratch` has room for 2 * passes + 1 of their sums. */
-static bool slab_backward(const Team *team, const Problem *all, const Routing *r,
-                          const RoutingGradients *g, Range samples, float *const *coefficients,
-                          float *scratch) {
-    const ptrdiff_t rows = all->parents * all->out_dim, last = r->passes - 1;
-    const ptrdiff_t first_pose = samples.begin * all->children * all->in_dim;
-    Problem p = *all;
-    p.batch = samples.end - samples.begin, p.poses += first_pose, p.adds_d_weight = samples.begin > 0;
-    const ptrdiff_t size = sums_size(&p);
-    /* The operands of `gradients` come first: V and g of passes 1, 2, ..., then g of pass 0. */
-    float *d_target = scratch + (2 * last + 1) * size, *d_this_target = d_target + size;
-
-    FOR(pass, last) {
-        float *target = scratch + 2 * pass * size;
-        next_target(team, r, squashing_of(all, r, pass, samples), pass ? target - 2 * size : NULL,
-                    target);
-    }
+    FOR(pass, last) make_target(s, pass + 1);
     for (ptrdiff_t pass = last; pass >= 0; pass--) {
-        Squashing squashing = squashing_of(all, r, pass, samples);
-        float *d_totals = squashing.d_inputs = scratch + (pass ? 2 * pass - 1 : 2 * last) * size;
-        squashing.d_poses = pass == last ? g->d_parents + samples.begin * rows : d_target;
-        if (pass == last && g->d_lengths)
-            squashing.d_lengths = g->d_lengths + samples.begin * p.parents;
-        run_squash(team, &squashing);
-        if (g->d_bias) FOR(b, p.batch) add(g->d_bias, d_totals + b * rows, rows);
-        if (pass == 0) {
-            FOR(n, size) d_totals[n] *= r->first_coupling;
-            break;
-        }
+        Squashing squashing = squashing_of(s, pass);
+        float *d_totals = squashing.d_inputs = pass ? target_of(s, pass) + size : d_plain;
+        squashing.d_poses = pass == last ? r->d_parents + s->first * rows : d_target;
+        squashing.d_lengths = pass == last ? r->d_lengths + s->first * p.parents : NULL;
+        run_squash(s->team, &squashing);
+        if (d_bias) FOR(b, p.batch) add(d_bias, d_totals + b * rows, rows);
+        if (pass == 0) break;
         /* Without a guide, a pass's result is part of every later target. */
         const bool adds = pass < last && !r->has_guide;
-        p.operand = d_totals - size, p.operands = 2;
-        p.coefficients = coefficients ? coefficients + pass - 1 : NULL;
-        if (!run_sum_votes(team, &p, adds ? d_this_target : d_target)) return false;
+        p.operand = target_of(s, pass), p.operands = 2;
+        if (p.coefficients) p.coefficients = s->problem.coefficients + pass - 1;
+        if (!run_sum_votes(s->team, &p, adds ? d_this_target : d_target)) return false;
         if (adds) add(d_target, d_this_target, size);
     }
-    p.operand = scratch, p.operands = 2 * last + 1, p.coefficients = coefficients;
-    return run_gradients(team, &p, g->d_poses + first_pose, g->d_weight);
+    FOR(n, size) d_plain[n] *= r->first_coupling;
+    p.operand = s->scratch, p.operands = 2 * last + 1, p.coefficients = s->problem.coefficients;
+    return run_gradients(s->team, &p, d_poses, d_weight);
 }
 
-bool route_backward(const Team *team, Problem p, const Routing *r, const RoutingGradients *g) {
-    Problem slab = p;
-    slab.batch = least(g->slab, p.batch);
-    const ptrdiff_t each = team->kernels->coefficients_size(&slab);
-    float *scratch = allocate((2 * r->passes + 1) * sums_size(&slab));
+/* ---- One portion. */
+
+static Range samples_of(const Plan *plan, ptrdiff_t portion) {
+    const ptrdiff_t step = plan->routing->d_parents ? plan->routing->windows.positions : 1;
+    const ptrdiff_t steps = plan->problem->batch / step;
+    return (Range){steps * portion / plan->portions * step, steps * (portion + 1) / plan->portions * step};
+}
+
+/* Its own dW, then d_bias, end a portion's workspace. The first portion writes to the results. */
+static float *d_weight_of(const Plan *plan, ptrdiff_t portion) {
+    return plan->workspace + (portion + 1) * plan->size - plan->d_weight - plan->d_bias;
+}
+
+static bool route_portion(const void *shared, ptrdiff_t portion) {
+    const Plan *plan = shared;
+    const Problem *all = plan->problem;
+    const Routing *r = plan->routing;
+    const Windows *w = &r->windows;
+    const Range mine = samples_of(plan, portion);
+    const ptrdiff_t rows = all->parents * all->out_dim, window = all->children * all->in_dim;
+    float *unfolded = plan->workspace + portion * plan->size, *d_unfolded = unfolded + plan->poses;
+    float *d_weight = portion ? d_weight_of(plan, portion) : r->d_weight;
+    float *d_bias = portion && r->d_bias ? d_weight + plan->d_weight : r->d_bias;
+    float *scratch = allocate_floats((2 * r->passes + 1) * plan->slab * rows);
     float **coefficients = malloc((size_t)r->passes * sizeof(float *));
     bool done = scratch && coefficients;
-    if (done && g->coefficients) FOR(pass, r->passes - 1) coefficients[pass] = g->coefficients + pass * each;
-    if (g->d_bias) memset(g->d_bias, 0, (size_t)(p.parents * p.out_dim) * sizeof(float));
-    for (ptrdiff_t first = 0; done && first < p.batch; first += slab.batch) {
-        const Range samples = {first, least(first + slab.batch, p.batch)};
-        done = slab_backward(team, &p, r, g, samples, g->coefficients ? coefficients : NULL, scratch);
+
+    if (done) FOR(pass, r->passes - 1) coefficients[pass] = d_unfolded + plan->poses + pass * plan->coefficients;
+    if (d_bias) memset(d_bias, 0, (size_t)rows * sizeof(float));
+    if (r->d_poses && w->cell_under) {
+        const ptrdiff_t image = window / w->taps * w->cells, images = (mine.end - mine.begin) / w->positions;
+        memset(r->d_poses + mine.begin / w->positions * image, 0, (size_t)(images * image) * sizeof(float));
+    }
+    for (ptrdiff_t first = mine.begin; done && first < mine.end; first += plan->slab) {
+        const Range samples = {first, least(first + plan->slab, mine.end)};
+        const ptrdiff_t count = samples.end - first;
+        Slab slab = {&plan->team, r, *all, first, sums_size(all), count * rows, scratch};
+        slab.problem.batch = count;
+        slab.problem.poses = w->cell_under ? unfolded : all->poses + first * window;
+        if (w->cell_under) move_windows(plan, samples, (float *)all->poses, unfolded, false);
+        if (!r->d_parents) {
+            done = slab_forward(&slab);
+            continue;
+        }
+        slab.problem.coefficients = plan->coefficients ? coefficients : NULL;
+        slab.problem.adds_d_weight = first > mine.begin;
+        done = slab_backward(&slab, w->cell_under ? d_unfolded : r->d_poses + first * window, d_weight, d_bias);
+        if (w->cell_under) move_windows(plan, samples, r->d_poses, d_unfolded, true);
     }
     free(scratch), free(coefficients);
     return done;
+}
+
+bool route(const Team *team, const Problem *p, const Routing *r, float *workspace) {
+    Plan plan = make_plan(team, p, r);
+    plan.workspace = workspace;
+    if (!run_tasks(team, route_portion, &plan, plan.portions)) return false;
+    for (ptrdiff_t portion = 1; r->d_parents && portion < plan.portions; portion++) {
+        add(r->d_weight, d_weight_of(&plan, portion), weight_size(p));
+        if (r->d_bias) add(r->d_bias, d_weight_of(&plan, portion) + plan.d_weight, p->parents * p->out_dim);
+    }
+    return true;
 }

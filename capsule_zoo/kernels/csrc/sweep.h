@@ -1,10 +1,16 @@
-/* What module.c asks of routing.c, and routing.c of the kernels, which are compiled once for each
- * instruction set. */
+/* What is asked of the kernels, which are compiled once for each instruction set. */
 #ifndef CAPSULE_ZOO_SWEEP_H
 #define CAPSULE_ZOO_SWEEP_H
 
 #include <stdbool.h>
 #include <stddef.h>
+
+/* Whether the compiler knows AVX512-BF16. */
+#if defined(__x86_64__) && (__GNUC__ >= 10 || __clang_major__ >= 10) && !defined(NO_BFLOAT16)
+#define HAS_BFLOAT16 1
+#else
+#define HAS_BFLOAT16 0
+#endif
 
 #pragma GCC visibility push(hidden)
 
@@ -13,6 +19,8 @@ typedef enum { SOFTMAX, LEAKY, SIGMOID, MAX_MIN } Normaliser;
 
 /* Samples in a block: enough to repay reading a child's weights, few enough to stay in L2. */
 enum { BLOCK = 128 };
+/* A kernel's range of children starts on a multiple of this. */
+enum { CHILD_STEP = 8 };
 
 typedef struct {
     ptrdiff_t batch, children, parents, out_dim, in_dim;
@@ -29,6 +37,7 @@ typedef struct {
     /* An array of couplings and logits' gradients for each pass, or NULL. Summing dV fills the
      * first, and `gradients` reads them all, so that it need not form the votes again. */
     float *const *coefficients;
+    bool rounds_votes;  /* whether the votes may be formed from bfloat16 poses and weights */
     bool adds_d_weight; /* whether `gradients` finds earlier samples' dW in its output */
 } Problem;
 
@@ -74,43 +83,6 @@ extern const Kernels portable_kernels;
 #if defined(__x86_64__)
 extern const Kernels avx2_kernels, avx512_kernels;
 #endif
-
-typedef void (*ParallelRegion)(void (*)(void *), void *, unsigned threads, unsigned flags);
-
-typedef struct {
-    const Kernels *kernels;
-    ParallelRegion parallel; /* GOMP_parallel of the OpenMP runtime that torch loaded, or NULL */
-    ptrdiff_t threads;
-} Team;
-
-/* The kernels on a whole problem. */
-bool run_sum_votes(const Team *, const Problem *, float *sums);
-bool run_gradients(const Team *, const Problem *, float *d_poses, float *d_weight);
-void run_squash(const Team *, const Squashing *);
-
-/* All passes of a routing, as Sweep.iterate describes them. */
-typedef struct {
-    ptrdiff_t passes;
-    float first_coupling; /* what equal logits give */
-    Curve squash, guide;
-    bool has_guide;
-    const float *bias; /* (parents, out_dim), or NULL */
-    float *totals;     /* (passes, batch, parents, out_dim): what each pass squashes */
-} Routing;
-
-typedef struct {
-    const float *d_parents, *d_lengths; /* given; `d_lengths` may be NULL */
-    float *d_poses, *d_weight, *d_bias; /* found; `d_bias` may be NULL */
-    /* The samples that go through all passes together, and room for the coefficients that they
-     * leave in every pass but the first. */
-    ptrdiff_t slab;
-    float *coefficients;
-} RoutingGradients;
-
-bool route(const Team *, Problem, const Routing *, float *parents, float *lengths);
-bool route_backward(const Team *, Problem, const Routing *, const RoutingGradients *);
-
-static inline ptrdiff_t sums_size(const Problem *p) { return p->batch * p->parents * p->out_dim; }
 
 #pragma GCC visibility pop
 #endif

@@ -8,14 +8,14 @@ typedef struct {
 
 #define PARTS(s) UNROLL FOR(s, SPAN)
 
-/* Cover [0, count) with `statement`, which sees a start `at` and a compile-time `size`. Constant
- * sizes are what lets the compiler keep an array of accumulators in registers. */
-#define IN_BLOCKS(at, size, count, statement)                                                     \
+/* Cover [0, count) with `statement`, which sees a start `at` and a compile-time `size` of at most
+ * `most`. Constant sizes are what lets the compiler keep an array of accumulators in registers. */
+#define IN_BLOCKS(most, at, size, count, statement)                                               \
     do {                                                                                          \
         ptrdiff_t at = 0;                                                                         \
-        BLOCKS_OF(ROWS, at, size, count, statement)                                               \
-        if (ROWS > 4) BLOCKS_OF(ROWS / 2, at, size, count, statement)                             \
-        BLOCKS_OF(ROWS > 4 ? 4 : 2, at, size, count, statement)                                   \
+        BLOCKS_OF(most, at, size, count, statement)                                               \
+        if (most > 8) BLOCKS_OF(8, at, size, count, statement)                                    \
+        if (most > 2) BLOCKS_OF(most > 4 ? 4 : 2, at, size, count, statement)                     \
         BLOCKS_OF(1, at, size, count, statement)                                                  \
     } while (0)
 #define BLOCKS_OF(n, at, size, count, statement)                                                  \
@@ -36,7 +36,27 @@ INLINE void add_product(tile *sum, const tile *a, const tile *b) {
 INLINE void copy(tile *to, const tile *from) { PARTS(s) to->part[s] = from->part[s]; }
 INLINE void clear(tile *to) { PARTS(s) to->part[s] = ZERO; }
 
+/* Fetch into L1 what is about to be used, and into L2 what comes later. Any address will do. */
+INLINE void fetch_soon(const void *from, ptrdiff_t floats) {
+    for (ptrdiff_t at = 0; at < floats; at += 16) __builtin_prefetch((const float *)from + at, 0, 3);
+}
+
+INLINE void fetch_later(const void *from, ptrdiff_t floats) {
+    for (ptrdiff_t at = 0; at < floats; at += 16) __builtin_prefetch((const float *)from + at, 0, 2);
+}
+
+/* Hide a pointer's origin. GCC would else keep a register, or a spill, for each offset from it. */
+INLINE const tile *opaque(const tile *pointer) {
+    __asm__("" : "+r"(pointer));
+    return pointer;
+}
+
 static tile *allocate_tiles(ptrdiff_t count) { return (tile *)allocate(count * SPAN); }
+
+static tile *allocate_zeros(ptrdiff_t count) {
+    tile *tiles = allocate_tiles(count);
+    return tiles ? memset(tiles, 0, (size_t)count * sizeof(tile)) : NULL;
+}
 
 /* Turn up to TILE rows into one tile for each column. Lanes without a row hold zero. */
 INLINE void rows_to_tiles(const float *from, ptrdiff_t stride, ptrdiff_t rows, ptrdiff_t columns,
