@@ -65,8 +65,8 @@ class DataSettings(ReadOptions):
 
     def expanded(self) -> "DataSettings":
         """Return a copy that names each scene and label file; a tuple means several."""
-        scenes = list_scenes(list_paths(self.source), self.cube_key)
         labels = list_labels(list_paths(self.labels))
+        scenes = list_scenes(list_paths(self.source), labels, self.cube_key)
         return replace(self, source=_one_or_all(scenes), labels=_one_or_all(labels))
 
     @property

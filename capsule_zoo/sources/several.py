@@ -25,9 +25,9 @@ _CUBE_FILES = re.compile(r"(?i)\.(tiff?|hdr|h5|he5|hdf5|nc|mat|jp2|vrt)")
 _AS_BANDS = "For the bands of one scene, pass their folder, or a quoted pattern that fits no more."
 
 
-def list_scenes(given: Sequence[str], cube_key: str | None) -> list[str]:
+def list_scenes(given: Sequence[str], labels: Sequence[str], cube_key: str | None) -> list[str]:
     """Return the scenes that ``--data`` names. Band files count as one, as does anything else."""
-    scenes = [scene for name in given for scene in _expand(name, cube_key)]
+    scenes = [scene for name in given for scene in _expand(name, labels, cube_key)]
     if len(scenes) < 2:
         return scenes
     planes: dict[object, str] = {}
@@ -83,7 +83,7 @@ def name_scenes(scenes: Sequence[str]) -> list[str]:
     return [f"{path.stem}-{number}" for number, path in enumerate(paths, 1)]
 
 
-def _expand(name: str, cube_key: str | None) -> list[str]:
+def _expand(name: str, labels: Sequence[str], cube_key: str | None) -> list[str]:
     path = user_path(name)
     if not (path.is_dir() or is_pattern(path)):
         return [name]
@@ -98,10 +98,12 @@ def _expand(name: str, cube_key: str | None) -> list[str]:
         if not any(cube and min(cube.data.shape) > FEW_BANDS for cube in cubes):
             return [name]
     scenes, planes = dict[object, str](), []
+    label_files = {user_path(file).resolve() for file in labels}
     for file in map(Path, matches):
         cube = _probe(file, cube_key)
         bands = min(cube.data.shape) if cube else 0
-        if cube and (bands > FEW_BANDS or not NOT_BANDS.search(file.stem.lower())):
+        is_other = file.resolve() in label_files or NOT_BANDS.search(file.stem.lower())
+        if cube and (bands > FEW_BANDS or not is_other):
             planes += [file.name] * (bands == 1)
             # A header and its binary are one scene.
             scenes.setdefault(getattr(cube.data, "path", file), str(file))

@@ -56,6 +56,7 @@ def test_band_files_stay_one_scene_and_ambiguity_is_refused(tmp_path):
     write_line(tmp_path / "c" / "east.tif", 0), write_raster(tmp_path / "c" / "ndvi.tif", LABELS)
     with pytest.raises(cz.InputError, match="may be one scene or several"):
         resolve(tmp_path / "c" / "*.tif")
+    assert not resolve(tmp_path / "c" / "*.tif", tmp_path / "c" / "ndvi.tif").is_several
     with pytest.raises(cz.InputError, match="given 2 times"):
         resolve([tmp_path / "a", tmp_path / "b" / ".." / "a"])
 

@@ -44,6 +44,8 @@ from capsule_zoo.sources.survey import survey_scenes
 
 # Ground does not differ by this much on average, but units do: percent, or 10,000 for 1.
 _OTHER_UNITS = 30
+# This was said before the training began.
+_BANDS_MATCHED = "so they are (matched by wavelength|estimated)"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -254,10 +256,10 @@ class ScenesToTest:
 
 def _as_predicted(job: Job[SceneClassifier], scene: Scene) -> Scene:
     """Treat one of the run's scenes as ``predict`` would, so that its accuracy is that map's."""
-    with without_notices():
-        matched = as_trained(job.classifier, scene)
-    try:
-        return as_trained(job.classifier, scene, familiar_only=not job.allow_unfamiliar)
-    except InputError as error:
-        notice(f"This scene is tested, though predict will refuse it. {error}")
-        return matched
+    with without_notices(_BANDS_MATCHED):
+        try:
+            return as_trained(job.classifier, scene, familiar_only=not job.allow_unfamiliar)
+        except InputError as error:
+            matched = as_trained(job.classifier, scene)
+            notice(f"This scene is tested, though predict will refuse it. {error}")
+            return matched
