@@ -93,10 +93,11 @@ def test_predict_loses_no_file_and_goes_on_after_a_refusal(run, flight, tmp_path
     assert [path.name for path in tmp_path.glob("*.npy")] == ["line.npy"]
 
 
-def test_a_sample_is_of_one_scene(run, flight, tmp_path):
+def test_a_sample_is_of_one_scene(run, flight, cli, tmp_path):
     with pytest.raises(cz.InputError, match="Name one with --data"):
         cz.sample(run, out=tmp_path / "sample.csv")
-    assert cz.sample(run, flight[0][2], out=tmp_path / "sample.csv", points=150)["points"] == 150
+    result = cli("sample", run, "--data", flight[0][2], "--out", tmp_path / "sample.csv")
+    assert result.stdout.endswith(f"sample.csv --data {flight[0][2]}\n")
 
 
 @pytest.mark.exhaustive

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import capsule_zoo as cz
+from capsule_zoo._base.files import list_paths
 from capsule_zoo._base.text import percent
 from capsule_zoo_cli import options as shared
 from capsule_zoo_cli.commands import runs
@@ -59,7 +60,7 @@ def sample(**arguments: Any) -> None:
     )
     say("Type each point's true class, by name or id, under 'class'. Then run:")
     words = ["capsule-zoo", "evaluate", arguments["run"], "--labels", result["out"]]
-    words += [word for path in arguments.get("data", ()) for word in ("--data", path)]
+    words += [word for path in list_paths(arguments.get("data")) for word in ("--data", path)]
     for name in ("cube_key", "axes", "drop_bands", "refiner", "nodata"):
         value = arguments.get(name)
         if isinstance(value, dict):  # A refiner with options.
