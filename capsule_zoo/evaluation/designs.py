@@ -187,7 +187,7 @@ def _read_numbers(points: PointFile, title: str, wanted: Flags) -> Numbers:
         )
     marks = filter(None, map(decimal_mark, _find_column(points, "weight")))
     decimal, numbers = points.decimal or next(marks, "."), np.zeros(len(cells))
-    for index in np.flatnonzero(wanted):
+    for index in np.flatnonzero(wanted).tolist():
         number = parse_number(cells[index], decimal)
         if number is None or (title != "stratum" and not 0 < number < np.inf):
             raise InputError(
