@@ -41,8 +41,8 @@ def choose_design(labels: object, points: PointFile | None, asked: str | None) -
         return "stratified" if is_stratified and asked is None else None
     if points is None:
         raise InputError(
-            f"{labels}: --design is for a file of single points; polygons and label maps are no "
-            "probability sample. Draw one with `capsule-zoo sample`."
+            f"{labels}: --design needs a file of single points in --labels; polygons and label "
+            "maps are no probability sample. Draw one with `capsule-zoo sample`."
         )
     if stated and not (is_stratified and asked == "stratified"):
         raise InputError(f"{labels}: says that its design is '{min(stated)}'. Drop --design.")

@@ -130,7 +130,7 @@ def _list_weaknesses(per_class: list[dict[str, Any]], widened: list[str]) -> lis
             f"For {list_first(widened)}, the sample shows too little variation for the usual "
             "interval of an area, so that is widened by the variance of two more errors."
         )
-    if rare := [row["name"] for row in per_class if row["samples"] < _FEW_POINTS]:
+    if rare := [row["name"] for row in per_class if 0 < row["samples"] < _FEW_POINTS]:
         notes.append(
             f"Fewer than {_FEW_POINTS} points were found to be {list_first(rare)}. The accuracies "
             "of such a class are rough."

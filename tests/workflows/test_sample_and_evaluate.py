@@ -64,6 +64,15 @@ def areas_by_hand(rows, sizes):
     return found
 
 
+def type_classes(path, rows):
+    """Edit a GeoPackage in place, as a GIS does."""
+    with closing(sqlite3.connect(path)) as database, database:
+        for name in ("ST_IsEmpty", "ST_MinX", "ST_MaxX", "ST_MinY", "ST_MaxY"):
+            database.create_function(name, 1, lambda _: 0)  # Its triggers name these.
+        typed = [(row["class"], row["point"]) for row in rows]
+        database.executemany("UPDATE sample SET class = ? WHERE point = ?", typed)
+
+
 def test_each_point_has_its_stratum_and_weight(land):
     sizes = np.bincount(land.ids.ravel())
     assert len({locate(row) for row in land.rows}) == land.summary["points"] == 240
@@ -91,11 +100,7 @@ def test_a_geopackage_is_filled_in_and_then_never_replaced(cli, land, tmp_path):
     command = ("sample", land.map, "--out", out, "--points", 240)
     assert [cli(*command, *more).exit_code for more in ([], [], ["--force"])] == [0, 2, 0]
     assert "is empty. Fill it in" in cli("evaluate", land.map, "--labels", out).stderr
-    with closing(sqlite3.connect(out)) as database, database:
-        for name in ("ST_IsEmpty", "ST_MinX", "ST_MaxX", "ST_MinY", "ST_MaxY"):
-            database.create_function(name, 1, lambda _: 0)  # Its triggers name these.
-        typed = [(row["class"], row["point"]) for row in land.rows]
-        database.executemany("UPDATE sample SET class = ? WHERE point = ?", typed)
+    type_classes(out, land.rows)
     before = out.read_bytes()
     assert "has been filled in" in cli(*command, "--force").stderr
     assert out.read_bytes() == before
@@ -106,6 +111,18 @@ def test_a_geopackage_is_filled_in_and_then_never_replaced(cli, land, tmp_path):
     layout = {"geometry_type": "Point", "crs": meta["crs"]}
     pyogrio.raw.write(tmp_path / "export.shp", shapes, values, titles, **layout)
     assert cz.evaluate(land.map, labels=tmp_path / "export.shp")["estimates"] == land.clean
+
+
+@pytest.mark.parametrize("suffix", ["npy", "tif"])
+def test_a_map_with_no_coordinate_system_is_sampled_in_its_own_units(land, tmp_path, suffix):
+    np.save(tmp_path / "map.npy", land.ids)
+    write_map(tmp_path / "map.tif", land.ids, crs=None, transform=from_origin(3, 40, 0.5, 0.5))
+    path, out = tmp_path / f"map.{suffix}", tmp_path / "points.gpkg"
+    cz.sample(path, out=out, points=240)
+    type_classes(out, [row | {"class": int(land.truth[locate(row)])} for row in land.rows])
+    found = cz.evaluate(path, labels=out)["estimates"]
+    assert (found["confusion"], found["total_ha"]) == (land.clean["confusion"], None)
+    assert found["overall_accuracy"] == pytest.approx(land.clean["overall_accuracy"])
 
 
 @pytest.mark.parametrize("typed", [{"class": "1"}, {"note": "cloudy"}, {"my answer": "Town"}])

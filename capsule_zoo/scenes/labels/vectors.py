@@ -17,7 +17,7 @@ from capsule_zoo.scenes.georeference import LONGITUDE_LATITUDE, Points, could_be
 from capsule_zoo.scenes.io.limits import file_head, list_first, read_text
 from capsule_zoo.scenes.io.reader import ReadOptions, explain_unknown_format
 from capsule_zoo.scenes.labels.classes import LabelMap, drop_disputed
-from capsule_zoo.scenes.labels.columns import read_classes
+from capsule_zoo.scenes.labels.columns import list_designs, read_classes
 from capsule_zoo.scenes.scene import Scene
 
 _MARKUP = re.compile(rb"(\xef\xbb\xbf)?\s*[{<\x1e]")
@@ -149,7 +149,10 @@ def _read_layer(path: Path, key: str) -> Layer:
     key = key.removeprefix(f"{names[0]}/")
     is_default = info["driver"].startswith("GeoJSON") and not re.search(rb'"crs"\s*:\s*\{', source)
     geometries = [feature["geometry"] for feature in json.loads(text.getvalue())["features"]]
-    return Layer(geometries, attributes, key or None, None if is_default else meta["crs"])
+    crs = None if is_default else meta["crs"]
+    if meta["crs"] is None and any(list_designs(attributes)):
+        crs = "scene"  # A sample of a map with no system, whose small numbers are no degrees.
+    return Layer(geometries, attributes, key or None, crs)
 
 
 def _find_source(path: Path) -> Any:
