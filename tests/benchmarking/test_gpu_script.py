@@ -27,14 +27,24 @@ def run(folder, *arguments):
     return code, {row["step"]: row for row in rows}
 
 
-def test_it_goes_on_after_a_failure_and_ends_in_time(tmp_path):
-    (script := tmp_path / "baseline.py").write_text(BASELINE)
-    only = ["--only", "time/baseline", "--only", "time/launches"]
-    code, rows = run(tmp_path, "--baseline", script, *only, "--minutes", "0.04")
-    statuses = [row["status"] for row in rows.values()]
-    assert (code, statuses) == (1, ["failed", "passed", "out of time", "not started"])
-    assert rows["time/baseline-layer-2"]["last_lines"][-1] == "broken"
-    assert "memory --batch 2 --device cpu\n" in (tmp_path / "log.txt").read_text().split("$")[3]
+@pytest.fixture
+def baseline(tmp_path):
+    (tmp_path / "baseline.py").write_text(BASELINE)
+    return "--baseline", tmp_path / "baseline.py"
+
+
+def test_it_goes_on_after_a_failure(tmp_path, baseline):
+    only = ["--only", "time/baseline-layer", "--only", "time/baseline-step"]
+    code, rows = run(tmp_path, *baseline, *only)
+    assert (code, [row["status"] for row in rows.values()]) == (1, ["failed", "passed"])
+    assert rows["time/baseline-layer-2"]["last_lines"] == ["layer --batch 2 --device cpu", "broken"]
+
+
+def test_a_step_that_hangs_is_stopped(tmp_path, baseline):
+    only = ["--only", "time/baseline-memory", "--only", "time/launches"]
+    code, rows = run(tmp_path, *baseline, *only, "--minutes", "0.02")
+    assert (code, rows["time/launches"]["status"]) == (1, "not started")
+    assert rows["time/baseline-memory-2"]["status"] == "out of time"
 
 
 @pytest.mark.exhaustive
