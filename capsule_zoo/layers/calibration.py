@@ -65,6 +65,10 @@ def calibrate(network: nn.Module, inputs: Tensor | Capsules) -> dict[str, float]
             stack.callback(buffer.copy_, buffer.clone())
         for layer in layers:
             stack.enter_context(layer.register_forward_pre_hook(fit))
+            if isinstance(layer, RoutedLayer) and layer.backend == "triton":
+                # A model is built on the CPU, where Triton cannot run.
+                stack.callback(setattr, layer, "backend", layer.backend)
+                layer.backend = "auto"
         network.train()(inputs)
     return {name: factors[p] for name, p in network.named_parameters() if p in factors}
 

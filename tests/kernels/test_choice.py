@@ -43,6 +43,12 @@ def test_auto_is_native_on_a_cpu_but_not_for_float64(built):
     assert choose_backend("auto", POSES.double(), WEIGHT.double()) == "torch"
 
 
+def test_a_model_that_calibrates_itself_can_be_built_for_triton():
+    pytest.importorskip("triton")
+    model = cz.create_model("matrix-capsnet", input_shape=(1, 17, 17), backend="triton")
+    assert {layer.backend for layer in model.layers} == {"triton"}
+
+
 def with_tangent(function, poses):
     with forward_ad.dual_level():
         return forward_ad.unpack_dual(function(forward_ad.make_dual(poses, poses))).tangent
