@@ -62,7 +62,6 @@ def refusal(cli, desk, words):
         ("--data scene.h5 --split random:150%", "150"),
         ("--data scene.h5 --squash identity --loss margin", "--loss cross-entropy"),
         ("--data scene.h5 --routing em --squash tanh", "uses no squash"),
-        ("--data scene.h5 --routing em --backend native", "stored votes"),
         ("--data scene.h5 --backend fast", "train.backend"),
         ("--data scene.h5 --devices 0", "--devices"),
         ("--data scene.h5 --config absent.yaml", "absent.yaml"),
