@@ -12,6 +12,7 @@ stopped goes on where it was.
 
 import argparse
 import csv
+import itertools
 import json
 import logging
 import tempfile
@@ -74,15 +75,17 @@ def calibration_error(scores: Array, right: Array) -> float:
     return float(np.abs(np.bincount(bins, confidence - right)).sum() / len(right))
 
 
-def list_calibrations(suite: Suite, draws: int, how: dict[str, Any]) -> Iterator[Case]:
-    """Every task: the error of the raw scores and of the confidence."""
-    refiner = how.pop("refiner", None)
+def list_calibrations(
+    suite: Suite, draws: int, how: dict[str, Any], refiners: list[str]
+) -> Iterator[Case]:
+    """Every task: the error of the raw scores and of the confidence, and after each refiner."""
 
     def measure(task: str, draw: int, scratch: Path) -> Figures:
         file, labels, sides = suite.read(task)
         run = train(file, labels * (sides[draw] == TRAIN), draw, scratch, **how)
         figures = {}
-        for name, raw in (("raw error", True), ("error", False)):
+        for refiner, raw in itertools.product([*refiners, None], [True, False]):
+            name = f"{(refiner or '')[:6]} {'raw' if raw else 'error'}".strip()
             scores = predict(run, "confidence", raw_scores=raw, refiner=refiner)
             mapped = np.load(scratch / "out.npy")
             test = (sides[draw] == TEST) & (mapped > 0)
@@ -169,12 +172,13 @@ def main() -> None:
     parser.add_argument("--only", default="", help="tasks or scenes whose name holds this")
     parser.add_argument("--task", help="for the mask: train on this task's first draw")
     parser.add_argument("--how", type=json.loads, default={}, help="train's arguments, as JSON")
+    parser.add_argument("--refiner", action="append", default=[])
     parser.add_argument("--cache", type=Path, default=Path("trust-results.json"))
     args = parser.parse_args()
     logging.getLogger("capsule_zoo").setLevel(logging.ERROR)
-    suite, setting = Suite(args.scenes), f"{args.what} {args.task or ''} {args.how or ''}"
+    suite, setting = Suite(args.scenes), f"{args.what} {args.task} {args.how} {args.refiner}"
     cases = {
-        "calibration": list_calibrations(suite, args.draws, args.how),
+        "calibration": list_calibrations(suite, args.draws, args.how, args.refiner),
         "mask": list_masks(suite, args.task),
         "points": list_rounds(suite, args.draws),
     }

@@ -40,7 +40,7 @@ def test_a_map_made_in_small_pieces_is_the_same(scene_run, monkeypatch, refiner)
     refiner, world = resolve("refiner", refiner).build(), World(classifier.preprocessor.mean.device)
     job = Job(classifier, world, refiner=refiner)
     # Recognising a cube as small as this reads all of it.
-    monkeypatch.setattr("capsule_zoo.runs.mapping.is_fingerprint_of", lambda *_: False)
+    monkeypatch.setattr("capsule_zoo.runs.mapping.find_own_pixels", lambda *_: None)
     monkeypatch.setattr(spectra, "SAMPLE_PIXELS", 1000)
     whole = map_scene(job, scene)
 
