@@ -47,12 +47,22 @@ def gather_images(data: Any, test: Any, origin: str, channels: int | None = None
         gain = white / float(arrays["x_train"][:_READ_AGAIN].max() or 1)
         found.train.originals = np.arange(len(found.train))
         found.train.redraw = partial(_redraw, data, found.input_shape[0], gain)
-    while isinstance(data, Subset):
-        data = data.dataset
-    names = dict(enumerate(getattr(data, "classes", ())))
-    if names.keys() >= set(found.class_ids) and not getattr(data, "target_transform", None):
-        found.class_names = {key: str(names[key]) for key in found.class_ids}
+    names, test_names = (_read_names(_unwrap(part)) for part in (data, test))
+    if names and not test_names.items() <= names.items():
+        raise InputError("data and test number their classes differently. Give both the same ones.")
+    if names.keys() >= set(found.class_ids):
+        found.class_names = {key: names[key] for key in found.class_ids}
+        found.named = hasattr(_unwrap(data), "samples")  # It numbers the folders that it finds.
     return found
+
+
+def _unwrap(data: Any) -> Any:
+    return _unwrap(data.dataset) if isinstance(data, Subset) else data
+
+
+def _read_names(data: Any) -> dict[int, str]:
+    is_relabelled = getattr(data, "target_transform", None) is not None
+    return {} if is_relabelled else dict(enumerate(map(str, getattr(data, "classes", ()))))
 
 
 def as_array(values: Any) -> NDArray[Any]:

@@ -84,7 +84,8 @@ def convert_option(value: Any, annotation: Any, name: str) -> Any:
     try:
         return _convert(value, annotation)
     except _UNFIT:
-        raise InputError(f"{name} must be {describe(annotation)}, but got {value!r}.") from None
+        allowed = describe(annotation)
+        raise InputError(f"{name} must be {allowed}, but got {value!r:.200}.") from None
 
 
 def describe(annotation: Any) -> str:

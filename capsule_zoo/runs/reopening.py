@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
+from torch import Tensor
 
 from capsule_zoo._base.errors import InputError, notice, without_notices
 from capsule_zoo._base.files import list_paths, user_path
@@ -28,7 +29,7 @@ from capsule_zoo.scenes.transfer.recognition import (
 from capsule_zoo.scenes.transfer.resampling import MixedCube
 from capsule_zoo.scenes.transfer.training_scene import TrainingScene
 from capsule_zoo.sources.fingerprints import cube_fingerprint, is_fingerprint_of
-from capsule_zoo.sources.memory import IN_MEMORY, is_in_memory, open_in_memory
+from capsule_zoo.sources.memory import IN_MEMORY, is_in_memory, open_in_memory, open_unlabelled
 from capsule_zoo.sources.opening import DataSettings, Source
 
 Flags = Mapping[str, Any]
@@ -42,7 +43,11 @@ def find_source(classifier: Classifier, flags: Flags) -> Source:
     """Return what ``flags`` name, or else the run's data. Its own is read as it was in training."""
     if is_in_memory(flags.get("data")):
         given = sections_from_flags({**flags, "data": IN_MEMORY}, reading_only=True)["data"]
-        held = open_in_memory(flags["data"], channels=classifier.input_shape[0])
+        values, channels = flags["data"], classifier.input_shape[0]
+        if isinstance(values, np.ndarray | Tensor):
+            held = open_unlabelled(values, isinstance(classifier.origin, TrainingScene), channels)
+        else:
+            held = open_in_memory(values, channels=channels)
         return Source(settings_from(DataSettings, "data", given), in_memory=held)
     own, asked = classifier.config.get("data", {}), sections_from_flags(flags, reading_only=True)
     named = asked.get("data", {}).get("source")

@@ -1,10 +1,12 @@
 """Data that a program passes in place of a path."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from capsule_zoo._base.errors import InputError
 from capsule_zoo.images import ImageData
+from capsule_zoo.images.arrays import read_arrays
 from capsule_zoo.images.objects import as_array, gather_images, is_pair
 from capsule_zoo.scenes.scene import Scene
 
@@ -16,6 +18,17 @@ def is_in_memory(data: object) -> bool:
     """Whether this is data, and not a path or a name, or several."""
     names = data if isinstance(data, list | tuple) else [data]
     return data is not None and not all(isinstance(name, str | os.PathLike) for name in names)
+
+
+def open_unlabelled(values: Any, is_cube: bool, channels: int) -> Scene | ImageData:
+    """Return an array to predict."""
+    array = as_array(values)
+    if not is_cube:
+        how: dict[str, Any] = {"need_labels": False, "channels": channels, "any_scale": True}
+        return read_arrays({"images": array}, Path(IN_MEMORY), **how)
+    if array.ndim != 3:
+        raise InputError(f"A cube is (rows, cols, bands), but this is {array.shape}. Reshape it.")
+    return Scene(array, source=IN_MEMORY)
 
 
 def open_in_memory(data: Any, test: Any = None, channels: int | None = None) -> Scene | ImageData:

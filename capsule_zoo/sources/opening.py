@@ -166,6 +166,8 @@ class Source:
         found: Scene | ImageData | Path = path
         if self.in_memory is not None:
             found = self.in_memory
+            if with_labels and isinstance(found, ImageData) and not found.class_ids:
+                raise InputError("These images have no labels. Pass the pair (images, labels).")
         elif self.dataset is None and (is_image_source(path) or (channels and path.is_dir())):
             side = size or settings.image_size
             found = open_images(path, need_labels=with_labels, channels=channels, size=side)

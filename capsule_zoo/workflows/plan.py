@@ -77,6 +77,6 @@ def describe_run(
     if recipe.train.init not in (None, PRETRAINED):
         config["train"]["init"] = str(user_path(str(recipe.train.init)).absolute())
     if supplied := request.supplied.describe():
-        config["supplied"] = supplied
+        return config | {"supplied": supplied, "command": "capsule_zoo.train"}
     words = ["capsule-zoo", "train", *command_words(request.sections)]
     return config | {"command": shlex.join(words)}

@@ -13,6 +13,7 @@ from capsule_zoo.runs.request import list_data_files
 from capsule_zoo.runs.saved import load
 from capsule_zoo.runs.tasks import find_task_class
 from capsule_zoo.scenes.labels.finding import find_siblings
+from capsule_zoo.sources.memory import is_in_memory
 from capsule_zoo.sources.several import name_scenes
 from capsule_zoo.training.launch import is_main_process, join_processes, require_shareable
 from capsule_zoo.workflows.predict_several import NAME, predict_each
@@ -73,7 +74,7 @@ def predict(
     scenes = _list_several(classifier, {"data": data, **flags}, NAME in str(out))
     names = [
         *list_data_files(classifier.config.get("data", {})),
-        *list_paths(data),
+        *([] if is_in_memory(data) else list_paths(data)),
         *scenes.values(),
     ]
     inputs = [path for path in map(user_path, names) if path.is_file()]

@@ -1,6 +1,5 @@
 """The manual's code blocks, run as they are written."""
 
-import json
 import re
 import runpy
 import shlex
@@ -41,12 +40,12 @@ def follow(cli, tmp_path, monkeypatch, own_registry):
         return ""
 
     def page(name):
-        printed = ""
+        printed, names = "", {}
         for path, language, code in BLOCK.findall((ROOT / "docs" / name).read_text("utf-8")):
             if path:
                 Path(path).write_text(code)
             elif language == "python":
-                exec(code, {})
+                exec(code, names)
             else:
                 for line in code.replace("\\\n", "").splitlines():
                     printed += run(*shlex.split(line))
@@ -57,11 +56,20 @@ def follow(cli, tmp_path, monkeypatch, own_registry):
 
 @pytest.mark.exhaustive
 def test_researcher(follow):
-    assert "at a chosen temperature" in follow("tutorial-researcher.md")
-    variants = json.loads(Path("runs/tempered/comparison.json").read_text())["variants"]
-    assert [variant["finished"] for variant in variants] == [3, 3, 3]
-    assert variants[2]["figures"]["overall_accuracy"]["mean"] > 0.7
-    assert list(Path("runs/tempered").glob("*/*/explain/couplings.png"))
+    assert "the couplings' entropy" in follow("tutorial-researcher.md")
+    histories = sorted(Path("runs/entropy").glob("*/seed-0/history.csv"))
+    last = {
+        path.parts[2][-1]: np.genfromtxt(path, delimiter=",", names=True)[-1] for path in histories
+    }
+    assert last["1"]["entropy"] < 0.9 * last["0"]["entropy"]
+    assert list(Path("runs/entropy").glob("*/*/explain/couplings.png"))
+    assert "sinkhorn" in Path("runs/table/table.tex").read_text("utf-8")
+
+
+@pytest.mark.exhaustive
+def test_training_from_python(follow, capsys):
+    follow("own-training.md")
+    assert float(capsys.readouterr().out) > 0.9
 
 
 @pytest.mark.exhaustive

@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torchvision.datasets import ImageFolder
 
 import capsule_zoo as cz
 from capsule_zoo import registry
@@ -96,6 +97,26 @@ def test_a_run_on_arrays_is_tested_again_when_they_are_passed_again():
     assert cz.evaluate(run, mixed)["left_out"]["trained_on"] == 7
     with pytest.raises(cz.InputError, match="passed from Python"):
         cz.evaluate(run)
+    with pytest.raises(cz.InputError, match="have no labels"):
+        cz.evaluate(run, TEST[0])
+    counts = [row["images"] for row in cz.predict(run, TEST[0], out="classes.csv")["classes"]]
+    assert counts == np.sum(run.metrics["test"]["confusion"], axis=0).tolist()
+
+
+def test_folders_that_torchvision_numbers_are_matched_by_name(no_report, tmp_path):
+    for index, (image, label) in enumerate(zip(*TEST, strict=True)):
+        folder = tmp_path / "test" / Pictures.classes[label]
+        if label:  # Without the first class, the others get other numbers.
+            folder.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image).save(folder / f"{index}.png")
+    folders = ImageFolder("test", lambda picture: picture.convert("L"))
+    with pytest.raises(cz.InputError, match="number their classes differently"):
+        train(Pictures(), test=folders)
+    rows = cz.evaluate(train(Pictures(), **TINY_CNN), folders)["test"]["per_class"]
+    assert {row["name"]: row["samples"] for row in rows if row["samples"]} == {
+        "second": 20,
+        "third": 20,
+    }
 
 
 def test_a_random_transform_is_drawn_again_and_standardised_values_are_kept(no_report):

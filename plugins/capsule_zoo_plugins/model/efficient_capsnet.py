@@ -1,4 +1,5 @@
 import math
+from pathlib import Path
 
 from capsule_zoo import CapsuleNetwork, DenseCapsules, InputShape, Parts, PrimaryCapsules
 
@@ -36,6 +37,7 @@ class EfficientCapsNet(CapsuleNetwork):
         "routing": {"em": {"variance_floor": 0.5}},
     }
     preprocessing = {"window": 13}
+    pretrained_file = Path(__file__).with_name("efficient_capsnet_mnist.safetensors")
 
     def __init__(
         self,
