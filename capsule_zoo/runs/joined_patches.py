@@ -13,7 +13,7 @@ from capsule_zoo.scenes.features.patches import ScenePatches
 
 # Between the places of two scenes, so that neither is taken for the other's neighbour.
 _GAP = 1000
-_CENTRES_AT_ONCE = 512
+_CENTRES_AT_ONCE = 64
 
 
 class JoinedPatches(ScenePatches):
@@ -46,13 +46,12 @@ class JoinedPatches(ScenePatches):
         found = torch.cat(samples)[torch.cat(known).argsort(descending=True, stable=True)]
         self.places, self._centres, self._widths = found[:, :2], found[:, 2], found[:, 3]
 
-    def read_centres(self) -> Tensor:
-        centres = self._table.new_empty(len(self._centres), self._table.shape[1])
-        for start in range(0, len(centres), _CENTRES_AT_ONCE):
-            run = slice(start, start + _CENTRES_AT_ONCE)
-            centres[run] = self._table[self._centres[run]]
+    def read_centres(self, indices: Tensor) -> Tensor:
+        centres = []
+        for run in indices.split(_CENTRES_AT_ONCE):
+            centres.append(super().read_centres(run))
             unload(self._stored)
-        return centres
+        return torch.cat(centres)
 
     def cut(self, indices: Tensor, *, augment: bool) -> Tensor:
         patches = super().cut(indices, augment=augment)

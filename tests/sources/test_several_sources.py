@@ -200,5 +200,5 @@ def test_joined_patches_are_each_scenes_own(monkeypatch, in_memory):
     found = joined.batch(torch.arange(len(joined)), augment=False)
     assert torch.equal(found.inputs, torch.cat([batch.inputs for batch in own]))
     assert torch.equal(found.labels, torch.cat([batch.labels for batch in own]))
-    unlabelled = torch.cat([part.read_centres()[len(part) :] for part in parts])
-    assert torch.equal(joined.read_centres()[len(joined) :], unlabelled)
+    *own, found = (p.read_centres(torch.arange(len(p), len(p.places))) for p in (*parts, joined))
+    assert torch.equal(found, torch.cat(own))

@@ -5,9 +5,17 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import ndimage
 
 from capsule_zoo.evaluation.reliability import add_reliabilities, measure_reliability
-from capsule_zoo.scenes.features.committee import REGIONS, HeldOut, Member, Pixels, vote
+from capsule_zoo.scenes.features.committee import (
+    REGIONS,
+    HeldOut,
+    Member,
+    Pixels,
+    _find_regions,
+    vote,
+)
 from capsule_zoo.scenes.features.learners import Discriminant
 from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
 from capsule_zoo.scenes.inference import Tile
@@ -104,3 +112,11 @@ def test_proposals_are_unlike_each_other():
     kinds = np.random.default_rng(0).choice(4, (30, 30), p=[0.91, 0.03, 0.03, 0.03])
     places = propose(np.where(kinds == 0, 0.5, 0.7), kinds, 4)
     assert sorted(kinds[tuple(places.T)]) == [0, 1, 2, 3]
+
+
+def test_regions_are_the_connected_pixels_of_one_class():
+    ids = np.random.default_rng(0).integers(3, size=(15, 12))
+    places = np.random.default_rng(1).permutation(np.argwhere(ids))
+    found = _find_regions(torch.from_numpy(places), torch.from_numpy(ids[*places.T])).numpy()
+    expected = sum(ndimage.label(ids == k, np.ones((3, 3)))[0] * 1000**k for k in (1, 2))[*places.T]
+    assert ((found[:, None] == found) == (expected[:, None] == expected)).all()

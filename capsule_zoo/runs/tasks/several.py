@@ -98,6 +98,7 @@ class SeveralScenesTask(SceneTask):
 
     def describe_origin(self, preprocessor: Preprocessor, seed: int) -> TrainingScene:
         pixels, signatures, landmarks, records = [], [], [], []
+        share = 1 / int(self.split.train.sum())
         for sheet, cube in zip(self.sheets, self.cubes, strict=True):
             record = {"name": sheet.name, "trained_on": cube, "test": sheet.count("test")}
             sensor = Sensor.from_scene(sheet.grid)
@@ -108,7 +109,7 @@ class SeveralScenesTask(SceneTask):
                 known = split.train | split.validation
                 classes = np.searchsorted(self.class_ids, sheet.labels[known])
                 pixels.append(np.column_stack([np.argwhere(known), classes]))
-                signatures.append(sign_pixels(scene, preprocessor.used.numpy(), pixels[-1]))
+                signatures.append(sign_pixels(scene, preprocessor.used.numpy(), pixels[-1], share))
                 landmarks.append(choose_landmarks(scene, split.train))
                 records[-1]["signatures"] = len(signatures[-1])
         sample = self._draw_sample(preprocessor.settings.inductive, seed)

@@ -45,6 +45,17 @@ class Pixels:
 
 
 @dataclass(frozen=True)
+class UnreadPixels:
+    """Pixels whose features are read only for the indices that are chosen, as they may be many."""
+
+    read: Callable[[Tensor], Tensor]
+    places: Tensor
+
+    def __getitem__(self, chosen: Tensor) -> Pixels:
+        return Pixels(self.read(chosen), self.places[chosen])
+
+
+@dataclass(frozen=True)
 class Member:
     """A learner, and what it sees: one scale's channels times ``metric``, and maybe the places."""
 
@@ -108,7 +119,9 @@ def list_members(preprocessor: Preprocessor, scales: int) -> Iterator[Member]:
         yield Member(scale, partial(KernelRidge, reach=PLACE_REACH), over_noise, sees_places=True)
 
 
-def vote(members: list[Member], known: Pixels, labels: Tensor, asked: Pixels, seed: int) -> Verdict:
+def vote(
+    members: list[Member], known: Pixels | UnreadPixels, labels: Tensor, asked: Pixels, seed: int
+) -> Verdict:
     """Fit the members to the ``known`` pixels, and classify the ``asked`` ones.
 
     Near training pixels, the weights come from scattered folds, which measure filling in. Further
@@ -161,10 +174,16 @@ def _deal_folds(places: Tensor, labels: Tensor, rng: np.random.Generator) -> Ten
 
 def _find_regions(places: Tensor, labels: Tensor) -> Tensor:
     """Number the groups of pixels that touch and share a class."""
-    pairs = KDTree(places).query_pairs(1.5, output_type="ndarray")
-    pairs = pairs[np.equal(*labels.numpy()[pairs.T])]
-    graph = sparse.coo_array((np.ones(len(pairs), bool), tuple(pairs.T)), shape=[len(labels)] * 2)
-    return torch.from_numpy(connected_components(graph, directed=False)[1]).long()
+    width = int(places[:, 1].max()) + 2
+    keys = (places[:, 0] * width + places[:, 1]).numpy()
+    order, classes, regions = keys.argsort(), labels.numpy(), np.arange(len(keys))
+    for step in (1, width - 1, width, width + 1):  # One at a time, to save memory.
+        met = order[np.searchsorted(keys, keys + step, sorter=order) % len(keys)]
+        touches = (keys[met] == keys + step) & (classes[met] == classes)
+        pairs = regions[touches], regions[met[touches]]
+        graph = sparse.coo_array((touches[touches], pairs), shape=[len(keys)] * 2)
+        regions = connected_components(graph, directed=False)[1][regions]
+    return torch.from_numpy(regions).long()
 
 
 def _deal_regions(

@@ -73,9 +73,9 @@ class ScenePatches:
             setattr(self, name, getattr(self, name).to(device))
         return self
 
-    def read_centres(self) -> Tensor:
-        """Return the (samples, features) of each sample's own pixel."""
-        return self._table[self._centres]
+    def read_centres(self, indices: Tensor) -> Tensor:
+        """Return the (samples, features) of those samples' own pixels."""
+        return self._table[self._centres[indices]]
 
     def adopt_verdict(self, verdict: Verdict) -> None:
         """Give the unlabelled pixels their likeliest classes, and their share of each epoch."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from capsule_zoo.scenes.features.committee import Pixels, list_members, vote
+from capsule_zoo.scenes.features.committee import Pixels, UnreadPixels, list_members, vote
 from capsule_zoo.scenes.features.patches import ScenePatches
 from capsule_zoo.scenes.features.preprocessing import Preprocessor
 from capsule_zoo.scenes.features.spectra import shuffle_blocks
@@ -56,10 +56,12 @@ def choose_unlabelled(scene: Scene, train: Mask, seed: int, most: int | None = N
 
 def teach_patches(patches: ScenePatches, preprocessor: Preprocessor, seed: int) -> Lesson:
     """Give classes to the unlabelled pixels among ``patches``."""
-    settings, pixels = preprocessor.settings, Pixels(patches.read_centres(), patches.places)
+    settings, count = preprocessor.settings, len(patches)
     members = list(list_members(preprocessor, len(settings.kept_passes)))
-    known = torch.arange(len(patches.places)) < len(patches)
-    verdict = vote(members, pixels[known], patches.labels, pixels[~known], seed)
+    known = UnreadPixels(patches.read_centres, patches.places[:count])
+    others = torch.arange(count, len(patches.places))
+    asked = Pixels(patches.read_centres(others), patches.places[others])
+    verdict = vote(members, known, patches.labels, asked, seed)
     patches.adopt_verdict(verdict)
     shares = torch.tensor([member.scale for member in members]).bincount(verdict.weights).flip(0)
     reaches = [sum(settings.smoothing[:passes]) for passes in settings.kept_passes]

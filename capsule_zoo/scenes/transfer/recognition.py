@@ -5,6 +5,7 @@ window. They ignore units, slopes and straight edges, so other ground agrees in 
 where 8-bit spectra are equal. Pixels that look alike vote for a shift between the two cubes.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -41,9 +42,12 @@ def thin_out(items: NDArray[Any], most: int = MOST_PIXELS) -> NDArray[Any]:
     return items[:: max(1, -(-len(items) // most))]
 
 
-def sign_pixels(scene: Scene, bands: Mask, pixels: NDArray[Any]) -> Grain:
-    """Return the signatures by which these training pixels are known again."""
-    return read_grain(scene, bands, thin_out(pixels[:, :2]))
+def sign_pixels(scene: Scene, bands: Mask, pixels: NDArray[Any], share: float = 1) -> Grain:
+    """Return the signatures by which these training pixels are known again.
+
+    ``share`` is this scene's part of ``MOST_PIXELS``.
+    """
+    return read_grain(scene, bands, thin_out(pixels[:, :2], math.ceil(share * MOST_PIXELS)))
 
 
 def find_training_pixels(scene: Scene, bands: Mask, asked: Mask, origin: TrainingScene) -> Mask:
@@ -105,7 +109,7 @@ def find_by_grain(
     grain = read_grain(scene, bands, pixels).reshape(len(pixels), -1).astype(np.float32)
     numbers = _number_pixels(pixels, asked.shape)
     for places, turned in _orientations(trained, trained_grain):
-        anchors, signs = thin_out(places), turned.reshape(len(turned), -1)
+        anchors, signs = thin_out(places, len(turned)), turned.reshape(len(turned), -1)
         for shift in _likely_shifts(anchors, signs, pixels, grain):
             inside = _lie_within(anchors + shift, asked.shape)
             met = numbers[tuple((anchors[inside] + shift).T)]

@@ -19,6 +19,7 @@ from capsule_zoo.scenes.features.committee import (
     SCATTERED,
     HeldOut,
     Pixels,
+    UnreadPixels,
     Verdict,
     list_members,
     vote,
@@ -59,6 +60,9 @@ def fit_gauge(
     def view(inputs: Tensor) -> Tensor:
         return view_scales(inputs, preprocessor)[:, 0, 0].cpu()
 
+    def read_views(indices: Tensor) -> Tensor:
+        return torch.cat([view(inputs).flatten(1) for inputs in cut(indices)])
+
     def read(batches: Iterable[Tensor]) -> Iterator[Tensor]:
         parts = [(view(inputs), network(inputs).scores.float().cpu()) for inputs in batches]
         return map(torch.cat, zip(*parts, strict=True))
@@ -71,9 +75,8 @@ def fit_gauge(
         drawn, verdict = torch.randint(known, (count,), generator=generator), None
         views, scores = read(_disturb(inputs, generator) for inputs in cut(drawn))
     if verdict is None:
-        features = torch.cat([view(inputs).flatten(1) for inputs in cut(torch.arange(known))])
         members = list(list_members(preprocessor, views.shape[1]))
-        trainers = Pixels(features, patches.places[:known])
+        trainers = UnreadPixels(read_views, patches.places[:known])
         asked = Pixels(views.flatten(1), patches.places[drawn])
         verdict = vote(members, trainers, patches.labels[:known].cpu(), asked, seed)
     else:
