@@ -130,3 +130,14 @@ def test_scenes_that_do_not_go_together_are_refused(flight, tmp_path, values, ca
     with pytest.raises(cz.InputError, match=cause):
         train_quickly(lines, tmp_path / "run", labels=flight[1])
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.exhaustive
+def test_two_processes_train_calibrate_and_map_without_a_teacher(flight, tmp_path):
+    lines, labels = flight
+    how = {"labels": labels, "split": SPLIT, "inductive": True, "devices": 2}
+    result = train_quickly(lines, tmp_path / "run", **how)
+    assert result.metrics["test"]["overall_accuracy"] > 0.9
+    assert cz.load(result).gauge is not None
+    maps = cz.predict(result, lines[:2], out=tmp_path / "maps", devices=2)["maps"]
+    assert [each["shape"] for each in maps] == [[24, 30]] * 2

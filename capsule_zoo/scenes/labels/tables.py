@@ -21,7 +21,6 @@ from capsule_zoo.scenes.labels.classes import (
     check_ids,
     drop_disputed,
     number_names,
-    require_overlap,
 )
 from capsule_zoo.scenes.labels.columns import read_classes, simplify_title
 from capsule_zoo.scenes.labels.legend import collect_colours
@@ -301,10 +300,10 @@ def _place_columns(
             misses.append(isinstance(fault, NoOverlapError))
     if len(fitting) == 1:
         return fitting[0]
-    require_overlap(table.path, misses != [True, True])
     row, axis = np.argwhere(first != second)[0]
     doubt = f"the mark in {table.column(columns[axis])[row]} may part thousands or decimals"
-    raise table.fault(row, f"{doubt}. Save the table without thousands separators.{cause}")
+    error = table.fault(row, f"{doubt}. Save the table without thousands separators.{cause}")
+    raise NoOverlapError(str(error)) if misses == [True, True] else error
 
 
 def _place_numbers(
