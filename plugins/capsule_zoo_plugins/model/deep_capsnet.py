@@ -69,7 +69,7 @@ class DeepCapsNet(CapsuleNetwork):
     def recipe(cls, samples: int, classes: int) -> Mapping[str, Mapping[str, Any]]:
         return {
             "train": {
-                "epochs": 12,
+                "epochs": 10,
                 "batch_size": 64 if samples > 10_000 else 32,
                 "learning_rate": 3e-3,
                 "weight_decay": 0.05,
