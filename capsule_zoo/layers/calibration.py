@@ -20,10 +20,11 @@ from capsule_zoo.layers.scaling import favour_one_parent, has_telling_lengths, r
 _HIDDEN_LENGTH = 0.75
 _CLASS_LENGTH = 0.2
 # Couplings that start sharper than this multiply the gradient's noise.
-_SHARPNESS = 0.05
+_SHARPNESS = 0.02
 # The size of transforms that a usual rate suits, and of a routing's own parameters. Those take
 # smaller steps, as theirs tend to add up over all the children.
-_USUAL_TRANSFORM, _USUAL_PARAMETER = 0.06, 0.3
+_USUAL_TRANSFORM, _USUAL_PARAMETER = 0.06, 0.7
+_USUAL_FAN_IN = 128
 # A smaller effect of a parameter on its layer is rounding.
 _NO_EFFECT = 3e-4
 _FIRST_EFFECT = 0.2
@@ -44,15 +45,28 @@ def calibrate(network: nn.Module, inputs: Tensor | Capsules) -> dict[str, float]
     layers = [m for m in network.modules() if isinstance(m, PrimaryCapsules | RoutedLayer)]
     factors: dict[Tensor, float] = {}
 
+    # Steps add up over a weight's inputs, and without a squash nothing bounds what they do.
+    is_bounded = all(
+        has_telling_lengths(m.routing.squash) for m in layers if isinstance(m, RoutedLayer)
+    )
+
+    def choose_rate(weight: Tensor, fan_in: int) -> float:
+        size = float(weight.square().mean().sqrt()) or _USUAL_TRANSFORM
+        crowding = 1.0 if is_bounded else max(1.0, fan_in / _USUAL_FAN_IN)
+        return size / (_USUAL_TRANSFORM * crowding**0.5)
+
     def fit(layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
         if isinstance(layer, PrimaryCapsules):
             _scale_primary(layer, arguments[0])
+            if not is_bounded:
+                weight = layer.conv.weight
+                factors[weight] = min(1.0, choose_rate(weight, weight[0].numel()))
         elif isinstance(layer, RoutedLayer):
             children = as_capsules(arguments[0])
             _scale_votes(layer, children, is_last=layer is layers[-1])
             _centre_logits(layer, children)
-            if size := float(layer.weight.square().mean().sqrt()):
-                factors[layer.weight] = size / _USUAL_TRANSFORM
+            fan_in = layer.shape.in_capsules * layer.weight.shape[-1]
+            factors[layer.weight] = choose_rate(layer.weight, fan_in)
             for parameter, effect in _measure_effects(layer, children).items():
                 factors[parameter] = 1 / (effect * _USUAL_PARAMETER)
                 if not parameter.any():  # Zeros may cut off the gradient of all the layers below.

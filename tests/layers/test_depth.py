@@ -69,7 +69,7 @@ def test_calibrate_fits_any_module_and_leaves_its_statistics_and_mode():
     factors = cz.calibrate(network, images)
     assert not any(module.training for module in network.modules())
     torch.testing.assert_close(network[0].state_dict(), statistics)
-    assert set(factors) == {"2.weight", "2.routing.beta_u", "2.routing.beta_a", "3.weight"}
+    assert set(factors) == {name for name, _ in network[1:].named_parameters()} - {"1.conv.bias"}
     # beta_a is multiplied by an inverse temperature of about a thousandth.
     assert factors["2.routing.beta_a"] > 100 * factors["2.routing.beta_u"]
     means = [network[:end].train()(images).activation.mean().item() for end in (2, 3, 4)]
