@@ -110,4 +110,4 @@ class FastConv2d(nn.Conv2d):
 
 def _is_plain(tensor: Tensor, *dtypes: torch.dtype) -> bool:
     is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return is_plain and tensor.device.type == "cpu" and tensor.dtype in dtypes
+    return is_plain and tensor.is_cpu and tensor.dtype in dtypes

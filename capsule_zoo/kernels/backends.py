@@ -70,7 +70,7 @@ def choose_backend(
         return requested
     if _find_call_obstacle(poses, weight):
         return "torch"
-    if poses.device.type == "cpu":
+    if poses.is_cpu:
         if not native.missing:
             return "native"
         if not torch.compiler.is_compiling():
@@ -95,13 +95,14 @@ def _find_call_obstacle(poses: Tensor, weight: Tensor) -> str:
 
 def find_transform_obstacle() -> str:
     """Return why only torch's own operations will do at present, or an empty string."""
-    if torch.jit.is_tracing() or torch.onnx.is_in_onnx_export():
+    is_compiling = torch.compiler.is_compiling()
+    if torch.jit.is_tracing() or (is_compiling and torch.onnx.is_in_onnx_export()):
         return "a traced or exported model can hold only torch's own operations"
     if torch._C._are_functorch_transforms_active():
         return "it does not support the transforms of torch.func"
     if forward_ad._current_level >= 0:
         return "it has no forward-mode derivative"
-    mode = None if torch.compiler.is_compiling() else _get_current_dispatch_mode()
+    mode = None if is_compiling else _get_current_dispatch_mode()
     if mode is not None and type(mode).__module__ == "torch.utils.flop_counter":
         return "torch's FLOP counter cannot see inside it"
     return ""

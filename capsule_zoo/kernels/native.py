@@ -1,6 +1,7 @@
 """The C kernels of ``csrc/``, on tensors."""
 
 import ctypes
+import functools
 import importlib
 import os
 from collections import deque
@@ -80,11 +81,22 @@ def team() -> tuple[str, int, int]:
     return instruction_set(), threads(), thread_pool
 
 
-def call(kernel: str, *arguments: object) -> Any:
+@functools.lru_cache(256)
+def find_kept(instruction_set: str, sizes: tuple[int, ...]) -> tuple[bool, int]:
+    """Return whether a sweep keeps its votes, and the floats in one pass's coefficients."""
+    return _extension.keeps((instruction_set, 1, 0), sizes)
+
+
+def call(kernel: str, *arguments: object) -> None:
     """Run a function of ``csrc/module.c``. A tensor goes as its address and size, None as empty."""
-    # This list keeps any converted copy alive during the call. Outputs are never copied.
-    given = [_as_floats(each) if isinstance(each, Tensor) else each for each in arguments]
-    return getattr(_extension, kernel)(*map(_as_argument, given))
+    alive, given = [], list(arguments)  # any converted copy must outlive the call
+    for place, value in enumerate(arguments):
+        if value is None:
+            given[place] = 0, 0
+        elif type(value) is not tuple and isinstance(value, Tensor):
+            alive.append(array := _as_floats(value))
+            given[place] = array.data_ptr(), array.numel()
+    getattr(_extension, kernel)(*given)
 
 
 class NativeKernels:
@@ -95,7 +107,7 @@ class NativeKernels:
             raise InputError(f"The native backend cannot run: {missing}.")
         self._instruction_set = instruction_set()
         self._sizes = (poses.shape[0], *weight.shape)
-        kept, self._coefficients_size = _extension.keeps(team(), self._sizes)
+        kept, self._coefficients_size = find_kept(self._instruction_set, self._sizes)
         self._votes = poses.new_empty(self._sizes[:4], dtype=torch.float32) if kept else None
         self._votes_filled = False
         # The normaliser, V and g of the latest sums of dV, with the coefficients that they left.
@@ -141,12 +153,6 @@ class NativeKernels:
 
 def _pad(kept: list[Tensor]) -> list[Tensor | None]:
     return [*kept, *[None] * (MAX_PASSES - len(kept))]
-
-
-def _as_argument(value: object) -> object:
-    if isinstance(value, Tensor):
-        return value.data_ptr(), value.numel()
-    return (0, 0) if value is None else value
 
 
 def _as_floats(tensor: Tensor) -> Tensor:

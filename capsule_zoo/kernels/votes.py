@@ -32,7 +32,8 @@ class Votes(NamedTuple):
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.promote_types(self.poses.dtype, self.weight.dtype)
+        poses, weight = self.poses.dtype, self.weight.dtype
+        return poses if poses is weight else torch.promote_types(poses, weight)
 
     @property
     def is_matrix(self) -> bool:

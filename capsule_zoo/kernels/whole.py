@@ -1,7 +1,6 @@
 """A whole routing, or a squash with its lengths, as one call of the C kernels each way."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -86,7 +85,8 @@ class RoutingKernel:
     """Passes whose squash and guide are curves. The backward pass needs only the total of each."""
 
     def __init__(self, passes: Passes, poses: Tensor, weight: Tensor, cells: Tensor | None) -> None:
-        self._passes, self._team, self._kept_votes = passes, native.team(), None
+        self._passes, self._instruction_set = passes, native.instruction_set()
+        self._kept_votes = None
         self._cells, self._windows = cells, (1, 1, 1, 0)
         if cells is not None:
             self._cells = cells = cells.to("cpu", torch.int64).contiguous()
@@ -94,7 +94,7 @@ class RoutingKernel:
             grid = poses.shape[1] * taps // weight.shape[0]
             self._windows = positions, taps, grid, cells.data_ptr()
         self._sizes = (poses.shape[0] * self._windows[0], *weight.shape)
-        if cells is None and native.call("keeps", self._team, self._sizes)[0]:
+        if cells is None and native.find_kept(self._instruction_set, self._sizes)[0]:
             self._kept_votes = weight.new_empty(self._sizes[:4], dtype=torch.float32)
         curves = _encode(passes.squash), _encode(passes.guide or passes.squash)
         first = first_coupling(passes.normaliser, weight.shape[1])
@@ -123,12 +123,10 @@ class RoutingKernel:
         return found if d_bias is None else (*found, d_bias)
 
     def _run(self, has_run: bool, poses: Tensor, weight: Tensor, *arrays: Tensor | None) -> None:
-        team = self._team[0], native.threads(), native.thread_pool
+        team = self._instruction_set, native.threads(), native.thread_pool
         problem = self._sizes, NORMALISERS.index(self._passes.normaliser), has_run, self._kept_votes
-        routing = self._routing, self._windows, self._rounds_votes
-        run = partial(native.call, "route", team, *problem, poses, weight, *routing)
-        if needed := run(None, *arrays):
-            run(buffers.floats(needed), *arrays)
+        routing = self._routing, self._windows, self._rounds_votes, buffers.floats
+        native.call("route", team, *problem, poses, weight, *routing, *arrays)
 
 
 class SquashKernel:

@@ -96,7 +96,7 @@ class RoutedLayer(nn.Module):
         backend = "reference"
         if is_fused:
             backend = choose_backend(self.backend, *votes.outlines(), votes)
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and self.backend_used != backend:
             self.backend_used = backend
         if backend == "reference":
             return self._route_votes(votes.compute(), inputs, votes.compete)

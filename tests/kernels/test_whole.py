@@ -23,9 +23,9 @@ curves = st.builds(Curve, st.sampled_from(SHAPES), st.sampled_from([1.0, 0.5]))
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The names of the C functions that run. Those that answer a question do not count."""
+    """The names of the C functions that run."""
     names, real = [], native.call
-    monkeypatch.setattr(native, "call", lambda *given: real(*given) or names.append(given[0]))
+    monkeypatch.setattr(native, "call", lambda *given: names.append(given[0]) or real(*given))
     return names
 
 

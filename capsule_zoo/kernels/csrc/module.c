@@ -174,19 +174,24 @@ static PyObject *one_pass(PyObject *args, bool summing) {
 static PyObject *py_sum_votes(PyObject *module, PyObject *args) { return one_pass(args, true); }
 static PyObject *py_gradients(PyObject *module, PyObject *args) { return one_pass(args, false); }
 
-/* If the workspace is too small, do nothing but return the floats that it needs. */
+static PyObject *route_in(float *workspace, const Common *c, const Routing *r, bool valid) {
+    FINISH(valid, route(&c->team, &c->problem, r, workspace));
+}
+
+/* `allocate` is called with a number of floats, and returns a tensor that starts on a cache line. */
 static PyObject *py_route(PyObject *module, PyObject *args) {
     Common c = {0};
     Problem *p = &c.problem;
     Routing r = {0};
     int rounds_votes;
-    Array workspace, totals, bias, parents, lengths, d_poses = {0}, d_weight = {0};
-    if (!PyArg_ParseTuple(args, COMMON_FORMAT "O&O&p(Kn)(Kn)(Kn)(Kn)(Kn)|(Kn)(Kn)", COMMON(c),
-                          to_routing, &r, to_windows, &r.windows, &rounds_votes, FIELDS(workspace),
+    PyObject *allocate;
+    Array totals, bias, parents, lengths, d_poses = {0}, d_weight = {0};
+    if (!PyArg_ParseTuple(args, COMMON_FORMAT "O&O&pO(Kn)(Kn)(Kn)(Kn)|(Kn)(Kn)", COMMON(c),
+                          to_routing, &r, to_windows, &r.windows, &rounds_votes, &allocate,
                           FIELDS(totals), FIELDS(bias), FIELDS(parents), FIELDS(lengths),
                           FIELDS(d_poses), FIELDS(d_weight)))
         return NULL;
-    bool valid = fill_problem(&c, &r.windows) && workspace.address % 64 == 0;
+    bool valid = fill_problem(&c, &r.windows);
     p->rounds_votes = rounds_votes && has_quick_bfloat16();
     r.totals = checked(totals, r.passes * n_sums(p), &valid);
     r.parents = checked(parents, n_sums(p), &valid);
@@ -201,8 +206,14 @@ static PyObject *py_route(PyObject *module, PyObject *args) {
         r.bias = any_bias;
     }
     const Py_ssize_t needed = valid ? workspace_size(&c.team, p, &r) : 0;
-    if (workspace.count < needed) return PyLong_FromSsize_t(needed);
-    FINISH(valid, route(&c.team, p, &r, (float *)(uintptr_t)workspace.address));
+    if (!needed) return route_in(NULL, &c, &r, valid);
+    PyObject *tensor = PyObject_CallFunction(allocate, "n", needed);
+    PyObject *address = tensor ? PyObject_CallMethod(tensor, "data_ptr", NULL) : NULL;
+    float *workspace = address ? PyLong_AsVoidPtr(address) : NULL;
+    PyObject *result = PyErr_Occurred() ? NULL : route_in(workspace, &c, &r, (uintptr_t)workspace % 64 == 0);
+    Py_XDECREF(address);
+    Py_XDECREF(tensor);
+    return result;
 }
 
 static PyObject *py_squash(PyObject *module, PyObject *args) {

@@ -4,32 +4,50 @@
 
 #include "tasks.h"
 
-/* Multiply-adds that are worth waking a thread for, and worth a further task of that thread. */
-static const double WORK_PER_THREAD = 1 << 20, WORK_PER_TASK = 1 << 23;
+/* Multiply-adds that are worth a task, and waking a thread for. */
+static const double WORK_PER_TASK = 1 << 20;
 enum { MAX_TASKS = 4 }; /* of one thread */
 enum { CAPSULES_PER_TASK = 4096 };
 /* A task transposes the operands anew, which takes this many children to repay. */
 enum { CHILDREN_PER_TASK = 48 };
 
+/* Each thread starts on a stretch of the tasks that is the same in every call, and so finds their
+ * data in its own cache. It then helps with the others' stretches. */
 typedef struct {
     Task task;
     const void *job;
-    ptrdiff_t count;
-    atomic_ptrdiff_t next;
+    ptrdiff_t count, stretches;
+    atomic_ptrdiff_t *taken; /* of each stretch */
     atomic_bool out_of_memory;
 } Queue;
 
+static ptrdiff_t number_of_this_thread(void) {
+    static atomic_ptrdiff_t numbered;
+    static _Thread_local ptrdiff_t number;
+    return number ? number : (number = ++numbered);
+}
+
 static void take_tasks(void *shared) {
-    Queue *queue = shared;
-    for (ptrdiff_t number; (number = atomic_fetch_add(&queue->next, 1)) < queue->count;)
-        if (!queue->task(queue->job, number)) queue->out_of_memory = true;
+    Queue *q = shared;
+    const ptrdiff_t own = number_of_this_thread();
+    FOR(n, q->stretches) {
+        const ptrdiff_t stretch = (own + n) % q->stretches, end = q->count * (stretch + 1) / q->stretches;
+        for (ptrdiff_t number; (number = q->count * stretch / q->stretches + q->taken[stretch]++) < end;)
+            if (!q->task(q->job, number)) q->out_of_memory = true;
+    }
 }
 
 bool run_tasks(const Team *team, Task task, const void *job, ptrdiff_t count) {
-    Queue queue = {task, job, count};
+    const ptrdiff_t stretches = least(count, team->threads);
+    if (stretches < 2) {
+        FOR(number, count) if (!task(job, number)) return false;
+        return true;
+    }
+    atomic_ptrdiff_t taken[stretches];
+    FOR(n, stretches) taken[n] = 0;
+    Queue queue = {task, job, count, stretches, taken};
     /* Always the whole team: OpenMP would end the spare threads of a smaller one. */
-    if (count > 1 && team->threads > 1) team->parallel(take_tasks, &queue, (unsigned)team->threads, 0);
-    else take_tasks(&queue);
+    team->parallel(take_tasks, &queue, (unsigned)team->threads, 0);
     return !queue.out_of_memory;
 }
 
@@ -41,7 +59,7 @@ static ptrdiff_t share(double work, double size, ptrdiff_t most) {
 /* Several tasks to a thread, so that a slow core takes fewer. */
 static ptrdiff_t wanted_tasks(const Team *team, const Problem *p) {
     const double work = (double)(p->batch + 4) * p->children * p->parents * p->out_dim * p->in_dim;
-    const ptrdiff_t busy = share(work, WORK_PER_THREAD, team->threads);
+    const ptrdiff_t busy = share(work, WORK_PER_TASK, team->threads);
     if (busy == 1) return 1;
     const ptrdiff_t most = share((double)p->children / busy, CHILDREN_PER_TASK, MAX_TASKS);
     return busy * share(work / busy, WORK_PER_TASK, most);

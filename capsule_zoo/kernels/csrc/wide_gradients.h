@@ -100,15 +100,6 @@ INLINE void d_weight_block(int size, const Visit *v, const tile *d_votes, int ti
     }
 }
 
-/* Fetch `floats` of dW that are about to be summed and of the weights that come after, and the same
- * part of the next group's. */
-INLINE void fetch_weights(const Visit *v, ptrdiff_t at, ptrdiff_t next, ptrdiff_t floats) {
-    fetch_soon(v->d_weight + at, floats), fetch_soon(v->weight + next, floats);
-    if (!v->next_group) return;
-    fetch_later(v->d_weight + v->next_group + at, floats);
-    fetch_later(v->weight + v->next_group + next, floats);
-}
-
 INLINE void visit_tiles(const Problem *p, const Visit *v, int tiles, ptrdiff_t K) {
     const ptrdiff_t M = p->parents, D = p->out_dim, Q = p->operands, rows = M * D;
     const ptrdiff_t at_once = (MIN_ROWS + D - 1) / D;
@@ -116,9 +107,7 @@ INLINE void visit_tiles(const Problem *p, const Visit *v, int tiles, ptrdiff_t K
         const ptrdiff_t parents = least(at_once, M - first), some = parents * D;
         const ptrdiff_t at = (i * rows + first * D) * K;
         /* Next comes another child, or the first child's next parents. */
-        const bool is_last = i + 1 == v->count;
-        const ptrdiff_t next = is_last ? (first * D + some) * K : at + rows * K;
-        const ptrdiff_t ahead = is_last ? parents - i * v->dot_step : v->dot_step;
+        const ptrdiff_t ahead = i + 1 < v->count ? v->dot_step : parents - i * v->dot_step;
 
         FOR(t, tiles) for (ptrdiff_t j = first; j < first + parents; j++) IN_BLOCKS(ROWS, d, size, D,
             d_vote_block(size, v, v->operands + t * Q * rows + j * D + d, Q, rows,
@@ -128,8 +117,11 @@ INLINE void visit_tiles(const Problem *p, const Visit *v, int tiles, ptrdiff_t K
             d_pose_block(size, v->weight + at + k, v->d_votes, some, K, tiles, v->d_poses + i * K + k));
         for (ptrdiff_t k = 0; k < K; k += CHUNK) IN_BLOCKS(CHUNK_ROWS, row, size, some, {
             const ptrdiff_t width = K % CHUNK ? least(CHUNK, K - k) : CHUNK;
-            const ptrdiff_t part = row * K + k * size;
-            fetch_weights(v, at + part, next + part, size * width);
+            if (v->next_group) {
+                const ptrdiff_t later = v->next_group + at + row * K + k * size;
+                fetch_later(v->weight + later, size * width);
+                fetch_later(v->d_weight + later, size * width);
+            }
             d_weight_block(size, v, v->d_votes + row * tiles, tiles, v->pairs + 2 * (i * K + k), K,
                            width, v->d_weight + at + row * K + k);
         });
