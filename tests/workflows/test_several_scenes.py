@@ -138,6 +138,6 @@ def test_two_processes_train_calibrate_and_map_without_a_teacher(flight, tmp_pat
     how = {"labels": labels, "split": SPLIT, "inductive": True, "devices": 2}
     result = train_quickly(lines, tmp_path / "run", **how)
     assert result.metrics["test"]["overall_accuracy"] > 0.9
-    assert cz.load(result).gauge is not None
+    assert cz.load(result).gauge.is_fitted
     maps = cz.predict(result, lines[:2], out=tmp_path / "maps", devices=2)["maps"]
     assert [each["shape"] for each in maps] == [[24, 30]] * 2
