@@ -60,7 +60,12 @@ def sample(
         others |= {"nodata": nodata, "refiner": mapping.pop("refiner", None)}
         for name in (name for name, value in others.items() if value is not None):
             raise InputError(f"--{name.replace('_', '-')} does not go with --uncertain. Drop one.")
-        how = {"out": out or "uncertain.gpkg", "seed": seed, "force": force, "progress": progress}
+        how: dict[str, Any] = {
+            "out": out or "uncertain.gpkg",
+            "seed": seed,
+            "force": force,
+            "progress": progress,
+        }
         return propose_points(run, uncertain, within=within, data=data, **how, **mapping)
     if within is not None:
         raise InputError("--within is for --uncertain: a random sample covers the whole map.")
