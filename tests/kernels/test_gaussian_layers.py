@@ -91,3 +91,11 @@ def test_a_compiled_layer_trains_as_the_plain_one(built, compiler):
     expected = run(layer)
     found = run(torch.compile(layer, backend=compiler, fullgraph=True))
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+
+
+def test_a_routing_without_route_is_refused_on_a_fused_backend():
+    class Plain(Sinkhorn):
+        route = None
+
+    with pytest.raises(cz.InputError, match="needs the stored votes"):
+        cz.DenseCapsules(3, 4, 2, 4, Plain, backend="torch")

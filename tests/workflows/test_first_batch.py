@@ -48,7 +48,14 @@ def test_a_rate_factor_for_no_parameter_is_refused():
 def test_batches_beyond_memory_are_refused(monkeypatch, tmp_path):
     monkeypatch.setattr(memory, "total_memory", lambda: 60 << 20)
     with pytest.raises(cz.InputError, match="batches of 1,000 samples.*--batch-size"):
-        cz.train("digits", routing="em", options=SMALL_IMAGES, batch_size=1000, device="cpu")
+        cz.train(
+            "digits",
+            routing="em",
+            options=SMALL_IMAGES,
+            batch_size=1000,
+            backend="reference",
+            device="cpu",
+        )
     assert not list(tmp_path.iterdir())
 
 

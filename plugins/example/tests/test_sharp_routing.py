@@ -14,7 +14,7 @@ def test_a_lower_temperature_sharpens_the_couplings():
         torch.manual_seed(0)
         layer = cz.DenseCapsules(9, 4, 3, 5, {"name": SharpRouting, "temperature": temperature})
         with layer.recording() as record:
-            layer(torch.randn(2, 9, 4))
+            layer(0.1 * torch.randn(2, 9, 4))
         return record.routed.couplings.amax(dim=-1)
 
     assert (strongest(0.05) > strongest(0.5)).all()
