@@ -8,7 +8,9 @@ INLINE bool rounds_votes(const Problem *p) {
 }
 
 INLINE void add_paired(tile *sum, const float *weights, const tile *values) {
-    __asm__("vdpbf16ps %2%{1to16%}, %1, %0" : "+v"(sum->part[0]) : "v"(values->part[0]), "m"(*weights));
+    __asm__("vdpbf16ps %2%{1to16%}, %1, %0"
+            : "+v"(sum->part[0])
+            : "v"(values->part[0]), "m"(*weights));
 }
 
 INLINE vec round_vectors(vec low, vec high) {

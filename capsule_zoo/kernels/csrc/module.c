@@ -77,7 +77,8 @@ static int to_windows(PyObject *tuple, Windows *w) {
     w->cell_under = (const int64_t *)(uintptr_t)address;
     bool valid = w->positions > 0 && w->taps > 0 && w->cells > 0;
     if (!address) valid = w->positions == 1 && w->taps == 1 && w->cells == 1;
-    else FOR(n, w->positions * w->taps) valid = valid && w->cell_under[n] >= 0 && w->cell_under[n] < w->cells;
+    else FOR(n, w->positions * w->taps)
+        valid = valid && w->cell_under[n] >= 0 && w->cell_under[n] < w->cells;
     return valid || refuse("The windows do not lie on the grid.");
 }
 
@@ -168,7 +169,8 @@ static PyObject *one_pass(PyObject *args, bool summing) {
     }
     float *out = checked(first, summing ? n_sums(p) : n_poses(p, &DENSE), &valid);
     float *d_weight = checked(second, summing ? 0 : n_weight(p), &valid);
-    FINISH(valid, summing ? run_sum_votes(&c.team, p, out) : run_gradients(&c.team, p, out, d_weight));
+    FINISH(valid, summing ? run_sum_votes(&c.team, p, out)
+                          : run_gradients(&c.team, p, out, d_weight));
 }
 
 static PyObject *py_sum_votes(PyObject *module, PyObject *args) { return one_pass(args, true); }
@@ -210,7 +212,8 @@ static PyObject *py_route(PyObject *module, PyObject *args) {
     PyObject *tensor = PyObject_CallFunction(allocate, "n", needed);
     PyObject *address = tensor ? PyObject_CallMethod(tensor, "data_ptr", NULL) : NULL;
     float *workspace = address ? PyLong_AsVoidPtr(address) : NULL;
-    PyObject *result = PyErr_Occurred() ? NULL : route_in(workspace, &c, &r, (uintptr_t)workspace % 64 == 0);
+    valid = (uintptr_t)workspace % 64 == 0;
+    PyObject *result = PyErr_Occurred() ? NULL : route_in(workspace, &c, &r, valid);
     Py_XDECREF(address);
     Py_XDECREF(tensor);
     return result;
@@ -246,7 +249,7 @@ static PyObject *py_keeps(PyObject *module, PyObject *args) {
     return Py_BuildValue("in", team.kernels->keeps_votes(&p), size);
 }
 
-#define METHOD(name) {#name, py_##name, METH_VARARGS, "See sweep.h, and native.py for the arguments."}
+#define METHOD(name) {#name, py_##name, METH_VARARGS, "See tasks.h, and native.py for arguments."}
 
 static PyMethodDef methods[] = {
     METHOD(sum_votes), METHOD(gradients), METHOD(route), METHOD(squash),

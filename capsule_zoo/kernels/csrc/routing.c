@@ -23,16 +23,23 @@ typedef struct {
 } Plan;
 
 static ptrdiff_t in_lines(ptrdiff_t floats) { return parts(floats, 16) * 16; }
-static ptrdiff_t weight_size(const Problem *p) { return p->children * p->parents * p->out_dim * p->in_dim; }
+static ptrdiff_t rows_of(const Problem *p) { return p->parents * p->out_dim; }
+static ptrdiff_t weight_size(const Problem *p) { return p->children * rows_of(p) * p->in_dim; }
+
+/* Windows overlap, so an image's gradient must have one owner. */
+static ptrdiff_t portion_step(const Routing *r) { return r->d_parents ? r->windows.positions : 1; }
 
 static Plan make_plan(const Team *team, const Problem *p, const Routing *r) {
     const bool backward = r->d_parents, unfolds = r->windows.cell_under;
     Plan plan = {p, r, *team, .portions = 1};
-    /* Windows overlap, so an image's gradient must have one owner. */
-    const ptrdiff_t most = least(p->batch / (BLOCK / 2), p->batch / (backward ? r->windows.positions : 1));
-    if (unfolds && 2 * most > team->threads) plan.portions = least(most, team->threads), plan.team.threads = 1;
+    const ptrdiff_t most = least(p->batch / (BLOCK / 2), p->batch / portion_step(r));
+    if (unfolds && 2 * most > team->threads) {
+        plan.portions = least(most, team->threads);
+        plan.team.threads = 1;
+    }
 
-    const ptrdiff_t per_child = unfolds * 2 * p->in_dim + backward * (r->passes - 1) * 2 * p->parents;
+    const ptrdiff_t kept_passes = backward ? r->passes - 1 : 0;
+    const ptrdiff_t per_child = (unfolds ? 2 * p->in_dim : 0) + kept_passes * 2 * p->parents;
     plan.slab = parts(p->batch, plan.portions);
     if (unfolds) plan.slab = least(plan.slab, BLOCK * plan.team.threads);
     if (per_child) {
@@ -46,8 +53,9 @@ static Plan make_plan(const Team *team, const Problem *p, const Routing *r) {
     if (unfolds) plan.poses = in_lines(plan.slab * p->children * p->in_dim);
     if (backward) plan.coefficients = in_lines(team->kernels->coefficients_size(&slab));
     if (backward && plan.portions > 1)
-        plan.d_weight = in_lines(weight_size(p)), plan.d_bias = in_lines(p->parents * p->out_dim);
-    plan.size = (1 + backward) * plan.poses + (r->passes - 1) * plan.coefficients + plan.d_weight + plan.d_bias;
+        plan.d_weight = in_lines(weight_size(p)), plan.d_bias = in_lines(rows_of(p));
+    plan.size = (1 + backward) * plan.poses + kept_passes * plan.coefficients;
+    plan.size += plan.d_weight + plan.d_bias;
     return plan;
 }
 
@@ -59,7 +67,8 @@ ptrdiff_t workspace_size(const Team *team, const Problem *p, const Routing *r) {
 /* ---- Windows. */
 
 static inline __attribute__((always_inline)) void
-move_poses(const Plan *plan, Range samples, float *images, float *unfolded, bool folds, ptrdiff_t K) {
+move_poses(const Plan *plan, Range samples, float *images, float *unfolded, bool folds,
+           ptrdiff_t K) {
     const Windows *w = &plan->routing->windows;
     const ptrdiff_t types = plan->problem->children / w->taps, plane = w->cells * K;
     for (ptrdiff_t b = samples.begin; b < samples.end; b++) {
@@ -75,7 +84,8 @@ move_poses(const Plan *plan, Range samples, float *images, float *unfolded, bool
 }
 
 /* Copy some samples' windows out of the images or, if it `folds`, add them to the images. */
-static void move_windows(const Plan *plan, Range samples, float *images, float *unfolded, bool folds) {
+static void move_windows(const Plan *plan, Range samples, float *images, float *unfolded,
+                         bool folds) {
     switch (plan->problem->in_dim) {
     case 4: move_poses(plan, samples, images, unfolded, folds, 4); break;
     case 8: move_poses(plan, samples, images, unfolded, folds, 8); break;
@@ -96,17 +106,20 @@ typedef struct {
 } Slab;
 
 static float *totals_of(const Slab *s, ptrdiff_t pass) {
-    return s->routing->totals + pass * s->all_sums + s->first * s->problem.parents * s->problem.out_dim;
+    return s->routing->totals + pass * s->all_sums + s->first * rows_of(&s->problem);
 }
 
 static Squashing squashing_of(const Slab *s, ptrdiff_t pass) {
     const Routing *r = s->routing;
     const Curve curve = r->has_guide && pass + 1 < r->passes ? r->guide : r->squash;
-    return (Squashing){curve, s->problem.batch * s->problem.parents, s->problem.out_dim, totals_of(s, pass)};
+    const Problem *p = &s->problem;
+    return (Squashing){curve, p->batch * p->parents, p->out_dim, totals_of(s, pass)};
 }
 
-/* The scratch starts with the operands of `gradients`: V and g of passes 1, 2, ..., then g of pass 0. */
-static float *target_of(const Slab *s, ptrdiff_t pass) { return s->scratch + 2 * (pass - 1) * s->size; }
+/* The scratch starts with the operands of `gradients`: V and g of passes 1, 2, ..., g of pass 0. */
+static float *target_of(const Slab *s, ptrdiff_t pass) {
+    return s->scratch + 2 * (pass - 1) * s->size;
+}
 
 static void make_target(const Slab *s, ptrdiff_t pass) {
     Squashing squashing = squashing_of(s, pass - 1);
@@ -118,16 +131,20 @@ static void make_target(const Slab *s, ptrdiff_t pass) {
 static bool slab_forward(const Slab *s) {
     const Routing *r = s->routing;
     Problem p = s->problem;
-    const ptrdiff_t rows = p.parents * p.out_dim;
+    const ptrdiff_t rows = rows_of(&p);
     FOR(pass, r->passes) {
-        if (pass) make_target(s, pass), p.operand = target_of(s, pass), p.operands = 1, p.votes_filled = true;
+        if (pass) {
+            make_target(s, pass);
+            p.operand = target_of(s, pass), p.operands = 1, p.votes_filled = true;
+        }
         float *totals = totals_of(s, pass);
         if (!run_sum_votes(s->team, &p, totals)) return false;
         if (pass == 0) FOR(n, s->size) totals[n] *= r->first_coupling;
         if (r->bias) FOR(b, p.batch) add(totals + b * rows, r->bias, rows);
     }
     Squashing squashing = squashing_of(s, r->passes - 1);
-    squashing.poses = r->parents + s->first * rows, squashing.lengths = r->lengths + s->first * p.parents;
+    squashing.poses = r->parents + s->first * rows;
+    squashing.lengths = r->lengths + s->first * p.parents;
     run_squash(s->team, &squashing);
     return true;
 }
@@ -135,8 +152,9 @@ static bool slab_forward(const Slab *s) {
 static bool slab_backward(const Slab *s, float *d_poses, float *d_weight, float *d_bias) {
     const Routing *r = s->routing;
     Problem p = s->problem;
-    const ptrdiff_t rows = p.parents * p.out_dim, last = r->passes - 1, size = s->size;
-    float *d_plain = target_of(s, r->passes), *d_target = d_plain + size, *d_this_target = d_target + size;
+    const ptrdiff_t rows = rows_of(&p), last = r->passes - 1, size = s->size;
+    float *d_plain = target_of(s, r->passes);
+    float *d_target = d_plain + size, *d_this_target = d_target + size;
 
     FOR(pass, last) make_target(s, pass + 1);
     for (ptrdiff_t pass = last; pass >= 0; pass--) {
@@ -162,9 +180,9 @@ static bool slab_backward(const Slab *s, float *d_poses, float *d_weight, float 
 /* ---- One portion. */
 
 static Range samples_of(const Plan *plan, ptrdiff_t portion) {
-    const ptrdiff_t step = plan->routing->d_parents ? plan->routing->windows.positions : 1;
-    const ptrdiff_t steps = plan->problem->batch / step;
-    return (Range){steps * portion / plan->portions * step, steps * (portion + 1) / plan->portions * step};
+    const ptrdiff_t step = portion_step(plan->routing), steps = plan->problem->batch / step;
+    return (Range){steps * portion / plan->portions * step,
+                   steps * (portion + 1) / plan->portions * step};
 }
 
 /* Its own dW, then d_bias, end a portion's workspace. The first portion writes to the results. */
@@ -178,7 +196,7 @@ static bool route_portion(const void *shared, ptrdiff_t portion) {
     const Routing *r = plan->routing;
     const Windows *w = &r->windows;
     const Range mine = samples_of(plan, portion);
-    const ptrdiff_t rows = all->parents * all->out_dim, window = all->children * all->in_dim;
+    const ptrdiff_t rows = rows_of(all), window = all->children * all->in_dim;
     float *unfolded = plan->workspace + portion * plan->size, *d_unfolded = unfolded + plan->poses;
     float *d_weight = portion ? d_weight_of(plan, portion) : r->d_weight;
     float *d_bias = portion && r->d_bias ? d_weight + plan->d_weight : r->d_bias;
@@ -186,11 +204,14 @@ static bool route_portion(const void *shared, ptrdiff_t portion) {
     float **coefficients = malloc((size_t)r->passes * sizeof(float *));
     bool done = scratch && coefficients;
 
-    if (done) FOR(pass, r->passes - 1) coefficients[pass] = d_unfolded + plan->poses + pass * plan->coefficients;
+    if (done) FOR(pass, r->passes - 1)
+        coefficients[pass] = d_unfolded + plan->poses + pass * plan->coefficients;
     if (d_bias) memset(d_bias, 0, (size_t)rows * sizeof(float));
     if (r->d_poses && w->cell_under) {
-        const ptrdiff_t image = window / w->taps * w->cells, images = (mine.end - mine.begin) / w->positions;
-        memset(r->d_poses + mine.begin / w->positions * image, 0, (size_t)(images * image) * sizeof(float));
+        const ptrdiff_t image = window / w->taps * w->cells;
+        const ptrdiff_t images = (mine.end - mine.begin) / w->positions;
+        float *first_image = r->d_poses + mine.begin / w->positions * image;
+        memset(first_image, 0, (size_t)(images * image) * sizeof(float));
     }
     for (ptrdiff_t first = mine.begin; done && first < mine.end; first += plan->slab) {
         const Range samples = {first, least(first + plan->slab, mine.end)};
@@ -205,7 +226,8 @@ static bool route_portion(const void *shared, ptrdiff_t portion) {
         }
         slab.problem.coefficients = plan->coefficients ? coefficients : NULL;
         slab.problem.adds_d_weight = first > mine.begin;
-        done = slab_backward(&slab, w->cell_under ? d_unfolded : r->d_poses + first * window, d_weight, d_bias);
+        float *d_poses = w->cell_under ? d_unfolded : r->d_poses + first * window;
+        done = slab_backward(&slab, d_poses, d_weight, d_bias);
         if (w->cell_under) move_windows(plan, samples, r->d_poses, d_unfolded, true);
     }
     free(scratch), free(coefficients);
@@ -218,7 +240,7 @@ bool route(const Team *team, const Problem *p, const Routing *r, float *workspac
     if (!run_tasks(team, route_portion, &plan, plan.portions)) return false;
     for (ptrdiff_t portion = 1; r->d_parents && portion < plan.portions; portion++) {
         add(r->d_weight, d_weight_of(&plan, portion), weight_size(p));
-        if (r->d_bias) add(r->d_bias, d_weight_of(&plan, portion) + plan.d_weight, p->parents * p->out_dim);
+        if (r->d_bias) add(r->d_bias, d_weight_of(&plan, portion) + plan.d_weight, rows_of(p));
     }
     return true;
 }

@@ -31,8 +31,10 @@ static void take_tasks(void *shared) {
     Queue *q = shared;
     const ptrdiff_t own = number_of_this_thread();
     FOR(n, q->stretches) {
-        const ptrdiff_t stretch = (own + n) % q->stretches, end = q->count * (stretch + 1) / q->stretches;
-        for (ptrdiff_t number; (number = q->count * stretch / q->stretches + q->taken[stretch]++) < end;)
+        const ptrdiff_t stretch = (own + n) % q->stretches;
+        const ptrdiff_t begin = q->count * stretch / q->stretches;
+        const ptrdiff_t end = q->count * (stretch + 1) / q->stretches;
+        for (ptrdiff_t number; (number = begin + q->taken[stretch]++) < end;)
             if (!q->task(q->job, number)) q->out_of_memory = true;
     }
 }
@@ -103,7 +105,8 @@ bool run_sum_votes(const Team *team, const Problem *p, float *sums) {
 
 static bool gradient_task(const void *shared, ptrdiff_t number) {
     const Job *job = shared;
-    return job->kernels->gradients(job->problem, children_of(job, number), job->d_poses, job->d_weight);
+    const Range children = children_of(job, number);
+    return job->kernels->gradients(job->problem, children, job->d_poses, job->d_weight);
 }
 
 bool run_gradients(const Team *team, const Problem *p, float *d_poses, float *d_weight) {

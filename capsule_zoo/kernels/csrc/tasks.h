@@ -57,7 +57,10 @@ bool route(const Team *, const Problem *, const Routing *, float *workspace);
 static inline ptrdiff_t least(ptrdiff_t a, ptrdiff_t b) { return a < b ? a : b; }
 static inline ptrdiff_t parts(ptrdiff_t count, ptrdiff_t size) { return (count + size - 1) / size; }
 static inline ptrdiff_t sums_size(const Problem *p) { return p->batch * p->parents * p->out_dim; }
-static inline float *allocate_floats(ptrdiff_t count) { return malloc((size_t)(count + 1) * sizeof(float)); }
+
+static inline float *allocate_floats(ptrdiff_t count) {
+    return malloc((size_t)(count + 1) * sizeof(float));
+}
 
 static inline void add(float *restrict to, const float *restrict from, ptrdiff_t count) {
     FOR(n, count) to[n] += from[n];

@@ -3,8 +3,8 @@
 
 /* Children that are taken together, on one tile after another. */
 enum { GROUP = CHILD_STEP };
-/* How many floats ahead the weights are fetched into L1, and into L2. */
-enum { NEAR = 256, FAR = 4096 };
+/* How many floats ahead the weights are fetched. */
+enum { AHEAD = 256 };
 
 /* Run `statement` with `K` equal to in_dim, as a constant for the usual values. */
 #define WITH_IN_DIM(p, statement)                                                                 \
@@ -32,8 +32,7 @@ static inline ptrdiff_t kept_at(const Problem *p, ptrdiff_t child, ptrdiff_t sam
 
 INLINE void add_votes(tile *sum, int size, const float *weight, const tile *pose, ptrdiff_t K,
                       bool paired) {
-    fetch_soon(weight + NEAR, size * K);
-    if (!paired) fetch_later(weight + FAR, size * K);
+    fetch_soon(weight + AHEAD, size * K);
     _Pragma("GCC unroll 8") FOR(k, K) UNROLL FOR(r, size) {
         if (paired) add_paired(sum + r, weight + r * K + k, pose + k);
         else add_weighted(sum + r, weight[r * K + k], pose + k);
@@ -85,13 +84,15 @@ INLINE void vote_blocks(const Problem *p, const float *restrict weight, const ti
                         ptrdiff_t K, bool paired, const tile *operands, ptrdiff_t count, tile *dots,
                         bool waits, Waiting w) {
     const ptrdiff_t M = p->parents, D = p->out_dim;
-    FOR(j, M) IN_BLOCKS(ROWS, d, size, D, {
+    /* The parents are the inner loop, which then has no choice of sizes to make. */
+    IN_BLOCKS(ROWS, d, size, D, FOR(j, M) {
         const ptrdiff_t row = j * D + d;
         tile vote[ROWS];
         UNROLL FOR(r, size) clear(vote + r);
         add_votes(vote, size, weight + row * K, pose, K, paired);
-        FOR(q, count) add_dot(size, vote, opaque(operands + q * M * D + row), d > 0, dots + q * M + j);
         if (waits) replace_votes(size, vote, w.coefficients + j, w.votes + row, w.sums + row);
+        FOR(q, count)
+            add_dot(size, vote, opaque(operands + q * M * D + row), d > 0, dots + q * M + j);
     });
 }
 
@@ -99,9 +100,12 @@ INLINE void vote_blocks(const Problem *p, const float *restrict weight, const ti
  * products with the operands. The votes that were `waiting` are added, and replaced by these. */
 FUNCTION void vote(const Problem *p, const float *weight, const tile *pose, const tile *operands,
                    tile *dots, const Waiting *waiting) {
-    const ptrdiff_t Q = p->operands;
-    WITH_PRODUCTS(p, vote_blocks(p, weight, pose, K, paired, operands, Q, dots, true, *waiting))
-    normalise(p, dots, Q);
+    if (p->operands == 1) {
+        WITH_PRODUCTS(p, vote_blocks(p, weight, pose, K, paired, operands, 1, dots, true, *waiting))
+    } else {
+        WITH_PRODUCTS(p, vote_blocks(p, weight, pose, K, paired, operands, 2, dots, true, *waiting))
+    }
+    normalise(p, dots, p->operands);
 }
 
 /* Transpose the operands of some samples to (tile, operand, row). */
@@ -152,7 +156,8 @@ FUNCTION bool wide_sum_votes(const Problem *p, Range samples, Range children, fl
             const ptrdiff_t b = samples.begin + t * TILE;
             const float *from = p->poses + b * stride + first * K;
             /* Poses are read in short runs far apart, which the processor does not foresee. */
-            const float *next = from + (t + 1 < tiles ? TILE * stride : GROUP * K - t * TILE * stride);
+            const float *next =
+                from + (t + 1 < tiles ? TILE * stride : GROUP * K - t * TILE * stride);
             tile *sums = all_sums + t * rows;
             pack_poses(p, from, samples.end - b, count, poses);
             if (Q == 0) {
@@ -161,13 +166,15 @@ FUNCTION bool wide_sum_votes(const Problem *p, Range samples, Range children, fl
                 continue;
             }
             FOR(i, count) {
-                for (ptrdiff_t n = i; n < TILE; n += GROUP) fetch_later(next + n * stride, GROUP * K);
+                for (ptrdiff_t n = i; n < TILE; n += GROUP)
+                    fetch_later(next + n * stride, GROUP * K);
                 tile *dots = all_dots + (turn ^= 1) * Q * M;
                 if (p->coefficients) {
                     dots = (tile *)p->coefficients[0] + kept_at(p, first + i, b);
                     fetch_later(dots + 4 * M, 2 * M * TILE);
                 }
-                vote(p, weight + i * rows * width, poses + i * width, operands + t * Q * rows, dots, &waiting);
+                vote(p, weight + i * rows * width, poses + i * width, operands + t * Q * rows,
+                     dots, &waiting);
                 waiting = (Waiting){votes, dots + (Q - 1) * M, sums};
             }
         }

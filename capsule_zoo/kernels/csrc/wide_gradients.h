@@ -19,8 +19,8 @@ typedef struct {
     bool adds;            /* to d_weight, or else sets it */
     ptrdiff_t next_group; /* the floats to its weights, if the next visit takes it, and else 0 */
     const tile *operands; /* (tiles, operands, rows) */
-    const tile **dots;    /* for each pass (tiles, GROUP) of (2, parents), which lie `dot_step` apart */
-    float *pairs;         /* the poses: for each pair of samples (count * in_dim, 2), `pair_step` apart */
+    const tile **dots;    /* for each pass, (tiles, GROUP) of (2, parents), `dot_step` apart */
+    float *pairs;         /* the poses of two samples as (count * in_dim, 2), `pair_step` apart */
     ptrdiff_t dot_step, pair_step;
     tile *d_votes; /* (the rows taken together, tiles) */
     tile *d_poses; /* (tiles, GROUP, in_dim) */
@@ -29,7 +29,8 @@ typedef struct {
 /* d_vote = the plain sum's gradient + over the passes (d_logit * V + coupling * g).
  * The coefficients are `at` that place in `dots`, and the next that are needed `ahead` of it. */
 INLINE void d_vote_block(int size, const Visit *v, const tile *operand, ptrdiff_t Q, ptrdiff_t rows,
-                         ptrdiff_t at, ptrdiff_t parents, ptrdiff_t ahead, int tiles, tile *d_votes) {
+                         ptrdiff_t at, ptrdiff_t parents, ptrdiff_t ahead, int tiles,
+                             tile *d_votes) {
     tile sum[ROWS];
     if (Q % 2) {
         const tile *plain = opaque(operand + (Q - 1) * rows);
@@ -37,7 +38,7 @@ INLINE void d_vote_block(int size, const Visit *v, const tile *operand, ptrdiff_
     } else {
         UNROLL FOR(r, size) clear(sum + r);
     }
-    FOR(pass, Q / 2) UNROLL FOR(half, 2) {
+    _Pragma("GCC unroll 1") FOR(pass, Q / 2) UNROLL FOR(half, 2) {
         const tile *factor = opaque(operand + (2 * pass + half) * rows);
         const tile *dot = v->dots[pass] + at + (1 - half) * parents;
         fetch_soon(dot + ahead, TILE), fetch_later(dot + tiles * GROUP * v->dot_step, TILE);
@@ -65,7 +66,7 @@ INLINE vec splat_pair(const float *from) {
     return (vec)(pair + (pairs){0});
 }
 
-/* dW[row, k] (+)= the sum over samples of d_vote[row] * u[k], for `size` rows of `width` components. */
+/* dW[row, k] (+)= the sum over samples of d_vote[row] * u[k], for `size` by `width` entries. */
 INLINE void d_weight_block(int size, const Visit *v, const tile *d_votes, int tiles,
                            const float *pairs, ptrdiff_t K, ptrdiff_t width, float *out) {
     typedef float chunk __attribute__((vector_size(4 * CHUNK), may_alias, aligned(4)));
@@ -77,7 +78,8 @@ INLINE void d_weight_block(int size, const Visit *v, const tile *d_votes, int ti
     _Pragma("GCC unroll 2") for (int b = 0; b < tiles * TILE; b += 2, pairs += v->pair_step) {
         UNROLL FOR(r, size) {
             const vec d_vote = splat_pair((const float *)(d_votes + r * tiles) + b);
-            UNROLL FOR(n, CHUNK_VECTORS) sum[r * CHUNK_VECTORS + n] += d_vote * load(pairs + n * LANES);
+            UNROLL FOR(n, CHUNK_VECTORS)
+                sum[r * CHUNK_VECTORS + n] += d_vote * load(pairs + n * LANES);
         }
     }
     if (K == CHUNK && vectors % 2 == 0) {
@@ -109,12 +111,13 @@ INLINE void visit_tiles(const Problem *p, const Visit *v, int tiles, ptrdiff_t K
         /* Next comes another child, or the first child's next parents. */
         const ptrdiff_t ahead = i + 1 < v->count ? v->dot_step : parents - i * v->dot_step;
 
-        FOR(t, tiles) for (ptrdiff_t j = first; j < first + parents; j++) IN_BLOCKS(ROWS, d, size, D,
+        IN_BLOCKS(ROWS, d, size, D, FOR(t, tiles) for (ptrdiff_t j = first; j < first + parents; j++)
             d_vote_block(size, v, v->operands + t * Q * rows + j * D + d, Q, rows,
                          (t * GROUP + i) * v->dot_step + j, M, ahead, tiles,
                          v->d_votes + ((j - first) * D + d) * tiles + t));
         IN_BLOCKS(ROWS / TOGETHER, k, size, K,
-            d_pose_block(size, v->weight + at + k, v->d_votes, some, K, tiles, v->d_poses + i * K + k));
+            d_pose_block(size, v->weight + at + k, v->d_votes, some, K, tiles,
+                         v->d_poses + i * K + k));
         for (ptrdiff_t k = 0; k < K; k += CHUNK) IN_BLOCKS(CHUNK_ROWS, row, size, some, {
             const ptrdiff_t width = K % CHUNK ? least(CHUNK, K - k) : CHUNK;
             if (v->next_group) {
@@ -128,9 +131,10 @@ INLINE void visit_tiles(const Problem *p, const Visit *v, int tiles, ptrdiff_t K
     }
 }
 
-FUNCTION void visit(const Problem *p, const Visit *v, ptrdiff_t tiles) {
-    if (tiles == TOGETHER) WITH_IN_DIM(p, visit_tiles(p, v, TOGETHER, K))
-    else if (TOGETHER > 1) WITH_IN_DIM(p, visit_tiles(p, v, 1, K))
+/* `v` is a copy, so that the compiler knows that no store changes it. */
+FUNCTION void visit(const Problem *p, const Visit v, ptrdiff_t tiles) {
+    if (tiles == TOGETHER) WITH_IN_DIM(p, visit_tiles(p, &v, TOGETHER, K))
+    else if (TOGETHER > 1) WITH_IN_DIM(p, visit_tiles(p, &v, 1, K))
 }
 
 /* Fill the visit's `pairs` for so many `samples`. Those beyond the `real` ones are zero. */
@@ -148,7 +152,8 @@ INLINE void pair_poses(const Visit *v, const float *from, ptrdiff_t stride, ptrd
 }
 
 /* Where no coefficients were kept, find those of a visit's tile `t` anew, in `dots`. */
-FUNCTION void vote_again(const Problem *p, const Visit *v, ptrdiff_t t, const tile *poses, tile *dots) {
+FUNCTION void vote_again(const Problem *p, const Visit *v, ptrdiff_t t, const tile *poses,
+                         tile *dots) {
     const ptrdiff_t Q = p->operands, count = Q - Q % 2, rows = p->parents * p->out_dim;
     FOR(i, v->count) {
         tile *mine = dots + (t * GROUP + i) * v->dot_step;
@@ -182,16 +187,18 @@ FUNCTION bool wide_gradients(const Problem *p, Range children, float *d_poses, f
                 const ptrdiff_t left = samples.end - b, tiles = least(TOGETHER, count_tiles(left));
                 const ptrdiff_t start = b * stride + first * K, columns = v.count * K;
                 const bool is_last = left <= tiles * TILE;
-                const ptrdiff_t next = is_last ? begin * stride + (first + GROUP) * K : start + tiles * TILE * stride;
+                const ptrdiff_t next =
+                    is_last ? begin * stride + (first + GROUP) * K : start + tiles * TILE * stride;
                 v.adds = b > 0 || p->adds_d_weight;
                 v.next_group = is_last ? GROUP * rows * K : 0;
                 v.operands = operands + (b - begin) / TILE * Q * rows;
                 FOR(pass, passes) {
-                    v.dots[pass] = votes_again ? dots + pass * 2 * M
-                                               : (tile *)p->coefficients[pass] + kept_at(p, first, b);
+                    if (votes_again) v.dots[pass] = dots + pass * 2 * M;
+                    else v.dots[pass] = (tile *)p->coefficients[pass] + kept_at(p, first, b);
                 }
                 if (votes_again) FOR(t, tiles) {
-                    rows_to_tiles(p->poses + start + t * TILE * stride, stride, left - t * TILE, columns, poses);
+                    rows_to_tiles(p->poses + start + t * TILE * stride, stride, left - t * TILE,
+                                  columns, poses);
                     vote_again(p, &v, t, poses, dots);
                 }
                 pair_poses(&v, p->poses + start, stride, tiles * TILE, left, columns);
@@ -200,12 +207,14 @@ FUNCTION bool wide_gradients(const Problem *p, Range children, float *d_poses, f
                     fetch_later(d_poses + start + n * stride, columns);
                 }
                 memset(v.d_poses, 0, (size_t)(tiles * GROUP * K) * sizeof(tile));
-                visit(p, &v, tiles);
-                FOR(t, tiles) tiles_to_rows(v.d_poses + t * GROUP * K, stride, left - t * TILE, columns,
-                                            d_poses + start + t * TILE * stride);
+                visit(p, v, tiles);
+                FOR(t, tiles)
+                    tiles_to_rows(v.d_poses + t * GROUP * K, stride, left - t * TILE, columns,
+                                  d_poses + start + t * TILE * stride);
             }
         }
     }
-    free(operands), free(poses), free(dots), free(v.dots), free(v.pairs), free(v.d_votes), free(v.d_poses);
+    free(operands), free(poses), free(dots);
+    free(v.dots), free(v.pairs), free(v.d_votes), free(v.d_poses);
     return allocated;
 }
