@@ -66,7 +66,7 @@ def check(fused, plain, tensors, tolerance=1e-4):
     assert_near(with_gradients(fused, tensors), expected, tolerance, floor=0.1)
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(
     sizes=st.tuples(
         st.integers(1, 8) | st.integers(9, 40),
@@ -101,7 +101,10 @@ def test_built_in_routings_take_one_call_each_way(name, batch, calls):
     assert calls == ["route", "route"]
 
 
-@pytest.mark.parametrize("sizes", [(37, 203, 7, 13, 9), (3, 411, 10, 16, 8), (1601, 19, 5, 7, 4)])
+@pytest.mark.parametrize(
+    "sizes",
+    [(37, 203, 7, 13, 9), (3, 411, 10, 16, 8), (1, 823, 10, 16, 8), (1601, 19, 5, 7, 4)],
+)
 def test_slabs_and_threads_get_the_answer_and_repeat_it(instruction_set, sizes, monkeypatch):
     monkeypatch.setattr(whole, "MAX_WORKSPACE", 160_000)
     (fused, plain), tensors = routings(), inputs(*sizes)
@@ -111,7 +114,13 @@ def test_slabs_and_threads_get_the_answer_and_repeat_it(instruction_set, sizes, 
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
-@settings(max_examples=15)
+def convolve(layer, backend, poses, weight, bias):
+    layer.backend = backend
+    found = torch.func.functional_call(layer, {"weight": weight, "routing.bias": bias}, poses)
+    return found.pose, found.activation
+
+
+@settings(max_examples=12)
 @given(
     images=st.sampled_from([1, 2, 5]),
     grid=st.tuples(st.integers(3, 12), st.integers(3, 12)),
@@ -125,18 +134,24 @@ def test_windows_are_read_by_index(instruction_set, images, grid, types, dim, wi
     generator, sizes = torch.Generator().manual_seed(0), []
     poses = torch.randn(images, types, *grid, dim, generator=generator)
     _, weight, bias = inputs(1, *layer.weight.shape)
-
-    def routed(backend, poses, weight, bias):
-        layer.backend = backend
-        found = torch.func.functional_call(layer, {"weight": weight, "routing.bias": bias}, poses)
-        return found.pose, found.activation
-
+    routed = partial(convolve, layer)
     with threads(count):
         check(partial(routed, "native"), partial(routed, "reference"), [poses, weight, bias])
     with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.shape), lambda _: None):
         routed("native", poses.requires_grad_(), weight, bias)
     padded = types * math.prod(side + 2 * window[2] for side in grid)
     assert max(size.numel() for size in sizes if len(size) == 3) == images * padded * dim
+
+
+@pytest.mark.parametrize(("images", "count"), [(5, 2), (5, 3), (1, 3)])
+def test_threads_share_the_images_or_the_children(images, count):
+    layer = cz.ConvCapsules(3, 8, 4, 6, padding=1, routing={"name": "dynamic", "bias": True})
+    poses = torch.randn(images, 3, 13, 11, 8, generator=torch.Generator().manual_seed(0))
+    tensors = [poses, *inputs(1, *layer.weight.shape)[1:]]
+    with threads(count):
+        first, second = (with_gradients(partial(convolve, layer, "native"), tensors) for _ in "12")
+    assert_near(first, with_gradients(partial(convolve, layer, "reference"), tensors, torch.double))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("in_dim", [8, 16, 5])

@@ -4,6 +4,9 @@
  * K such products fold into one vector of a vote's components. Couplings are found for LANES
  * children at once, one to a lane. So few votes are smaller than the weights, and are kept. */
 
+/* Memory sets the pace here. How many floats ahead the weights are fetched. */
+enum { NARROW_AHEAD = 1024 };
+
 static bool suits_narrow(const Problem *p) {
     const ptrdiff_t K = p->in_dim;
     return p->batch < TILE / 2 && p->batch < K && p->out_dim % LANES == 0 && K <= LANES &&
@@ -29,6 +32,7 @@ INLINE void narrow_vote_blocks(const float *weight, const float *poses, ptrdiff_
         const vec pose = repeat_pose(poses + i * K, K);
         for (ptrdiff_t at = i * rows; at < (i + 1) * rows; at += LANES) {
             vec products[16];
+            fetch_soon(weight + at * K + NARROW_AHEAD, K * LANES);
             UNROLL FOR(k, K) products[k] = pose * load(weight + at * K + k * LANES);
             store(votes + at, fold(products, K));
         }
@@ -79,9 +83,24 @@ FUNCTION bool narrow_sum_votes(const Problem *p, Range samples, Range children, 
     return true;
 }
 
+/* One sample's dW is written once, so one too large for L2 need not be read into it first. */
+INLINE bool bypasses_cache(const Problem *p, const float *d_weight) {
+    const bool is_large = p->children * p->parents * p->out_dim * p->in_dim >= 1 << 20;
+    return LANES > 4 && p->batch == 1 && is_large && (uintptr_t)d_weight % sizeof(vec) == 0;
+}
+
+INLINE void store_past_cache(float *to, vec value) {
+#if LANES == 16
+    _mm512_stream_ps(to, (__m512)value);
+#elif LANES == 8
+    _mm256_stream_ps(to, (__m256)value);
+#endif
+}
+
 /* Write du and dW of one child of sample b. Its couplings are in `lane` of `dots`. */
 INLINE void narrow_child_gradients(const Problem *p, ptrdiff_t b, ptrdiff_t child, const vec *dots,
-                                   ptrdiff_t lane, int K, float *d_poses, float *d_weight) {
+                                   ptrdiff_t lane, int K, bool bypasses, float *d_poses,
+                                   float *d_weight) {
     const ptrdiff_t M = p->parents, D = p->out_dim, Q = p->operands, rows = M * D;
     const vec pose = repeat_pose(p->poses + (b * p->children + child) * K, K);
     vec terms[4] = {ZERO, ZERO, ZERO, ZERO};
@@ -89,12 +108,16 @@ INLINE void narrow_child_gradients(const Problem *p, ptrdiff_t b, ptrdiff_t chil
         const float *operand = p->operand + b * rows + row;
         vec d_vote = Q % 2 ? load(operand + (Q - 1) * p->batch * rows) : ZERO;
         FOR(q, Q - Q % 2) d_vote += dots[(q ^ 1) * M + j][lane] * load(operand + q * p->batch * rows);
+        const ptrdiff_t start = (child * rows + row) * K;
+        fetch_soon(p->weight + start + NARROW_AHEAD, K * LANES);
+        if (!bypasses) fetch_soon(d_weight + start + NARROW_AHEAD, K * LANES);
         UNROLL FOR(k, K) {
-            const ptrdiff_t at = (child * rows + row) * K + k * LANES;
+            const ptrdiff_t at = start + k * LANES;
             vec stretched = ZERO;
             UNROLL FOR(n, LANES) stretched[n] = d_vote[(k * LANES + n) / K];
             terms[k % 4] += stretched * load(p->weight + at);
-            store(d_weight + at, (b ? load(d_weight + at) : ZERO) + stretched * pose);
+            if (bypasses) store_past_cache(d_weight + at, stretched * pose);
+            else store(d_weight + at, (b ? load(d_weight + at) : ZERO) + stretched * pose);
         }
     }
     const vec total = terms[0] + terms[1] + terms[2] + terms[3];
@@ -107,6 +130,7 @@ INLINE void narrow_child_gradients(const Problem *p, ptrdiff_t b, ptrdiff_t chil
 
 FUNCTION bool narrow_gradients(const Problem *p, Range children, float *d_poses, float *d_weight) {
     const ptrdiff_t paired = p->operands - p->operands % 2;
+    const bool bypasses = bypasses_cache(p, d_weight);
     vec *dots = allocate(paired * p->parents);
     if (!dots) return false;
     for (ptrdiff_t first = children.begin; first < children.end; first += LANES) {
@@ -114,9 +138,12 @@ FUNCTION bool narrow_gradients(const Problem *p, Range children, float *d_poses,
         FOR(b, p->batch) {
             narrow_vote(p, b, first, count, paired, dots);
             WITH_NARROW_IN_DIM(p, FOR(i, count)
-                narrow_child_gradients(p, b, first + i, dots, i, K, d_poses, d_weight))
+                narrow_child_gradients(p, b, first + i, dots, i, K, bypasses, d_poses, d_weight))
         }
     }
+#if LANES > 4
+    if (bypasses) _mm_sfence();
+#endif
     free(dots);
     return true;
 }
