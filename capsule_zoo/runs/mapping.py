@@ -130,8 +130,8 @@ def refine_tiles(job: Job[SceneClassifier], scene: Scene, tiles: Iterator[Tile])
                 f"The refiner {type(job.refiner).__name__} did not return finite scores of shape "
                 f"{scores.shape}. Test it with `capsule-zoo check refiner`, or use another."
             )
-        kept = {name: np.array(values[block]) for name, values in readings.items()}
-        yield Tile(*block, np.asarray(refined[block], np.float32), valid[block], **kept)
+        kept: dict[str, Any] = {name: np.array(each[block]) for name, each in readings.items()}
+        yield replace(Tile(*block, np.asarray(refined[block], np.float32), valid[block]), **kept)
         unload(refined, *readings.values())
 
 

@@ -124,20 +124,16 @@ def _read_gauge(
 ) -> Tile:
     """Add the gauge's readings. ``features`` is None if no pixel has data."""
     shape = tile.valid.shape
-    widths = {
-        "probabilities": scores.shape[2:],
-        "novelty": (),
-        "embedded": gauge.references.shape[1:],
-    }
-    found = {name: np.zeros((*shape, *width), np.float32) for name, width in widths.items()}
+    shapes = [scores.shape, shape, (*shape, gauge.references.shape[1])]
+    probabilities, novelty, embedded = found = [np.zeros(each, np.float32) for each in shapes]
     if features is not None:
         views = view_scales(features, preprocessor)[0]
         for top in range(0, shape[0], _GAUGED_ROWS):
             run = slice(top, top + _GAUGED_ROWS)
             reading = gauge(views[run].flatten(0, 1), scores[run].flatten(0, 1))
-            for name, values in reading._asdict().items():
-                found[name][run] = values.unflatten(0, (-1, shape[1])).cpu().numpy()
-    return replace(tile, **found)
+            for whole, values in zip(found, reading, strict=True):
+                whole[run] = values.unflatten(0, (-1, shape[1])).cpu().numpy()
+    return replace(tile, probabilities=probabilities, novelty=novelty, embedded=embedded)
 
 
 @torch.no_grad()

@@ -118,6 +118,9 @@ class ImageTask(Task[ImageRecipe, ImageClassifier]):
     def cut_samples(self, job: Job[ImageClassifier], recipe: ImageRecipe, side: Mask) -> Samples:
         return ImageSamples(self.data.train.subset(side), recipe.augment, job.world.device)
 
+    def calibrate(self, job: Job[ImageClassifier], recipe: ImageRecipe, train: Samples) -> None:
+        """The scores of images stay as they are."""
+
     def write_split(self, folder: Path) -> None:
         if not self.data.tests:
             save_split(folder / SPLIT, self.split)

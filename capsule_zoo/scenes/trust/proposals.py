@@ -41,7 +41,7 @@ def gather_candidates(
         doubt = np.maximum(1 - first + second, 1e-6)
         places = np.argwhere(free) + np.array([tile.rows.start, tile.cols.start])
         lots = rng.exponential(size=len(doubt)) / doubt
-        found = [places, first, doubt, tile.novelty[free], tile.embedded[free], lots]
+        found: list[Any] = [places, first, doubt, tile.novelty[free], tile.embedded[free], lots]
         if kept is not None:
             found = list(map(np.concatenate, zip(vars(kept).values(), found, strict=True)))
         most = max(FEWEST_CANDIDATES, CANDIDATES_PER_POINT * points)
