@@ -56,7 +56,9 @@ def train(file: Path, labels: Array, seed: int, scratch: Path, **how: Any) -> Pa
         part["labels"] = labels
         for name in {"cube", "wavelengths"} & set(whole):
             part[name] = whole[name][:]
-        part["cube"].attrs.update(whole["cube"].attrs)
+        # Without a georeference, proposed points come as rows and columns.
+        facts = whole["cube"].attrs.items()
+        part["cube"].attrs.update({k: v for k, v in facts if k not in ("crs", "transform")})
     out = scratch / "run"
     return cz.train(scratch / "scene.h5", split="all", seed=seed, out=out, force=True, **how).folder
 

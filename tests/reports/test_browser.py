@@ -60,7 +60,8 @@ def test_a_scene_report_stands_alone_and_shows_names_as_text(visit, explained_sc
     assert page.locator("#spectra path title").all_text_contents() == [*awkward_names.values()]
     assert [picture.get_attribute("alt") for picture in page.locator("img").all()] == [
         *("False colour", "Labels", "Split", "Prediction", "Errors", "Confidence"),
-        *("Refined", "Errors after refining"),
+        *("Unlike the training pixels", "Refined", "Errors after refining"),
+        "Confidence after refining",
     ]
 
 
