@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy import ndimage
 
 import capsule_zoo as cz
 from capsule_zoo.runs import joined_patches
@@ -154,6 +155,26 @@ def test_no_ground_is_both_trained_on_and_tested(lines, spec, gap):
         assert np.bincount(LABELS[*trained.T]).tolist() == [0, 7, 7, 7]
     if spec.startswith("scenes"):
         assert not any(sheet.count("train") and sheet.count("test") for sheet in sheets)
+
+
+@pytest.mark.parametrize("overlap", [0, 2])
+def test_a_field_that_an_edge_cuts_stays_on_one_side(tmp_path, overlap):
+    labels = np.zeros((24, 30), "u1")
+    labels[::2] = np.tile([1, 1, 2, 2], 3)[:, None]
+    labels[1, -1] = 1  # Only the last tile shows that the first two strips are one field.
+    lefts = (0, 10 - overlap, 20 - overlap)
+    tiles = [write_line(tmp_path / f"{left}.tif", left, 10 + overlap) for left in lefts]
+    source = resolve(tiles, write_raster(tmp_path / "truth.tif", labels))
+    sheets, fields = survey_scenes(source), ndimage.label(labels)[0]
+    for seed in range(6):
+        divide_scenes("fields:50%", sheets, seed=seed, window=5)
+        trained, tested = set(), set()
+        for sheet, left in zip(sheets, lefts, strict=True):
+            own = fields[:, left : left + 10 + overlap]
+            trained.update(own[sheet.split.train])
+            tested.update(own[sheet.split.test])
+        assert not trained & tested
+        assert min(len(trained), len(tested)) >= 4
 
 
 def test_a_class_that_one_scene_holds_keeps_it_in_training(lines):

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import ndimage
 
 from capsule_zoo._base.errors import InputError, choices, notice, without_notices
 from capsule_zoo.scenes.georeference import find_shared_ground, may_overlap
@@ -139,7 +140,7 @@ def _choose_held_out(sizes: NDArray[Any], share: float, rng: np.random.Generator
 def _divide_in_space(
     whole: Divider, parsed: SplitSpec, sheets: Sequence[Sheet], buffer: int
 ) -> None:
-    """Split scene by scene. Ground that an earlier scene shows keeps the side that it has there."""
+    """Split scene by scene. Ground or a field that an earlier scene shows keeps its side."""
     for index, sheet in enumerate(sheets):
         divider = _focus(whole, sheet)
         train, test = divider.usable, np.zeros_like(divider.usable)
@@ -155,9 +156,35 @@ def _divide_in_space(
         except InputError as error:
             notice(f"{sheet.name} is not split, and all its labels train. {error}")
         trained, tested = (mark_ground(sheet, sheets[:index], side) for side in ("train", "test"))
+        if parsed.kind == "fields":
+            trained |= _mark_fields(sheet, sheets[:index], "train")
+            tested |= _mark_fields(sheet, sheets[:index], "test")
         train = (train | trained) & divider.usable & ~near(tested, buffer)
         test = (test | tested) & divider.usable & ~near(train, buffer)
         sheet.split = Split(train, np.zeros_like(train), test)
+    # Pieces that one scene parted may prove to be one field in a later one. It then trains.
+    changed = parsed.kind == "fields"
+    while changed:
+        changed = False
+        for sheet in sheets:
+            split = sheet.split
+            if (cut := split.test & _mark_fields(sheet, sheets, "train")).any():
+                sheet.split = replace(split, train=split.train | cut, test=split.test & ~cut)
+                changed = True
+
+
+def _mark_fields(sheet: Sheet, others: Sequence[Sheet], side: str) -> Mask:
+    """Mark the fields that overlap or touch one of their class on that side of another scene."""
+    labels, touching = sheet.labels, np.ones((3, 3), bool)
+    marked = np.zeros(labels.shape, bool)
+    for other in others:
+        if other is not sheet and other.count(side) and may_overlap(other.grid, sheet.grid):
+            theirs = np.pad(other.labels * getattr(other.split, side), 1)
+            for key in other.counts[side]:
+                places = np.argwhere(near(theirs == key, 1)) - 1
+                met = find_shared_ground(places, other.grid, sheet.grid) & (labels == key)
+                marked |= ndimage.binary_propagation(met, touching, labels == key)
+    return marked
 
 
 def mark_ground(sheet: Sheet, others: Sequence[Sheet], side: str) -> Mask:
