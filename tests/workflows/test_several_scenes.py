@@ -66,6 +66,15 @@ def test_evaluate_repeats_the_test_and_never_scores_trained_ground(run, flight, 
     assert other["left_out"]["trained_on"] == np.count_nonzero(LABELS[:, np.r_[:30, 45:49]])
 
 
+def test_baselines_too_leave_out_what_an_earlier_run_learned(run, flight, tmp_path):
+    lines, labels = flight
+    how = {"labels": labels, "init": run, "epochs": 1}
+    metrics = cz.train(lines[1:3], out=tmp_path / "run", **how).metrics
+    assert metrics["scenes"][0]["samples"]["test"] <= np.count_nonzero(LABELS[:, 49:60])
+    assert metrics["baselines"]["svm"]["samples"] == metrics["test"]["samples"]
+    assert not metrics["baselines"]["svm"]["subsampled"]
+
+
 def test_predict_writes_each_scenes_own_map(run, flight, cli, tmp_path):
     result = cli("predict", run, "--out", tmp_path / "maps", "--confidence", tmp_path / "maps")
     assert result.exit_code == 0, result.stderr

@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from scipy import ndimage
 
 from capsule_zoo.evaluation.baselines import Baselines, nearest_labels
@@ -32,13 +31,11 @@ def score_scenes(
     reliabilities = defaultdict[str, list[Any]](list)
     audit = _Audit(job.classifier) if is_own else None
     for name, task in tasks:
-        # Without a training side a scene makes no audit of its own.
-        untrained = replace(task.split, train=np.zeros_like(task.split.train))
-        found = replace(task, split=untrained).score(job)
+        found = replace(task, is_audited=False).score(job)
         if not job.world.is_main:
             continue
         test, predicted = found.metrics["test"], found.exhibits["predicted"]
-        samples = found.metrics["samples"] | {"train": task.sizes["train"]}
+        samples = found.metrics["samples"]
         accuracy = test and test["overall_accuracy"]
         rows.append({"name": name, "samples": samples, "overall_accuracy": accuracy})
         for key, parts in scores.items():
@@ -50,11 +47,10 @@ def score_scenes(
         step = math.ceil(max(predicted.shape) * math.sqrt(max(count, 4)) / _OVERVIEW_PIXELS)
         maps[name] = predicted[::step, ::step].copy()
         if samples["test"] > most:
-            split = replace(found.exhibits["split"], train=task.split.train)
-            most, exhibits, shown = samples["test"], found.exhibits | {"split": split}, name
+            most, exhibits, shown = samples["test"], found.exhibits, name
         if audit and "failed" not in metrics:
             with optional_step("audit", metrics):
-                audit.add(task)
+                audit.add(replace(task, split=found.exhibits["split"]))
     if not job.world.is_main:
         return Findings()
     sizes = {side: sum(row["samples"][side] for row in rows) for side in rows[0]["samples"]}
@@ -99,6 +95,8 @@ class _Audit:
             self.overlapping += int((distance < self.window).sum())
 
     def conclude(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
+        # Pixels that an earlier run learned from have left the test side.
+        self.tested = self.baselines.tested = sum(row["samples"]["test"] for row in rows)
         baselines = self.baselines.score(self.classifier.class_names)
         tested = [row for row in rows if row["samples"]["test"]]
         if len(self.by_position) == len(tested):

@@ -80,6 +80,7 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
     data: Scene
     asked: Mask | None = None  # The pixels that evaluate was given. A new run maps them all.
     may_be_misnumbered: bool = False  # Its labels are bare ids, and the run's ids are made up.
+    is_audited: bool = True  # Several scenes have one audit between them.
 
     @property
     def labels(self) -> NDArray[Any]:
@@ -215,7 +216,7 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
             metrics["reliability"] = mapped.measure_reliability(split.test, truth)
         if len(truth) and self.may_be_misnumbered:
             require_same_numbering(metrics["test"], job.classifier)
-        if len(truth) and split.train.any():
+        if len(truth) and split.train.any() and self.is_audited:
             job.progress("Auditing the split", 0, None)
             with optional_step("audit", metrics):
                 metrics |= audit(
