@@ -54,7 +54,7 @@ def weigh_points(
 ) -> tuple[Flags, Design]:
     """Return which of a file's records count, and the ground that each of these stands for."""
     if any(list_designs(points.attributes)):
-        return _weigh_own_sample(points, classes, places, is_filled)
+        return _weigh_own_sample(points, classes, places, is_filled, mapped)
     covers, on_map = classes.covers, mapped != NO_DATA
     used, cells = is_filled & on_map, _find_column(points, "stratum", "strata")
     if kind == "stratified" and cells:
@@ -82,7 +82,7 @@ def weigh_points(
 
 
 def _weigh_own_sample(
-    points: PointFile, classes: ClassMap, places: Numbers, is_filled: Flags
+    points: PointFile, classes: ClassMap, places: Numbers, is_filled: Flags, mapped: Ids
 ) -> tuple[Flags, Design]:
     """Use the strata in the file, whichever map they came from and whichever rows remain."""
     stated, notes = list_designs(points.attributes), []
@@ -109,10 +109,11 @@ def _weigh_own_sample(
     sizes = dict(zip(keys[is_drawn], ground[is_drawn], strict=True))
     if in_hectares and classes.has_hectares:
         sampled, whole = sum(sizes.values()), sum(c.ground for c in classes.covers.values())
-        if abs(whole - sampled) > _SAME_SIZE * sampled:
+        if abs(whole - sampled) > _SAME_SIZE * sampled or (mapped[used] == NO_DATA).any():
             notes.append(
-                f"The sample was drawn on {sampled:,.6g} ha, and this map has {whole:,.6g} ha. "
-                "The estimates hold for the ground that they share."
+                f"The sample was drawn on {sampled:,.6g} ha, and this map has {whole:,.6g} ha, "
+                "but they are not the same ground. The estimates hold for the ground that they "
+                "share, and the counts for the whole map."
             )
     weights = _read_numbers(points, "weight", is_drawn)
     # Joined samples of different sizes get equal weights, but for the size of their pixels.

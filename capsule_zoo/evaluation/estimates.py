@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from capsule_zoo.evaluation.class_map import NO_DATA, ClassMap, Ids
 from capsule_zoo.evaluation.metrics import score
 from capsule_zoo.scenes.io.limits import list_first
+from capsule_zoo.scenes.labels.classes import is_undecided
 
 Interval = dict[str, float]
 Flags = NDArray[np.bool_]
@@ -89,7 +90,7 @@ def estimate_map(
     for key, found in zip(ids, counts["per_class"], strict=True):
         is_true, is_mapped, cover = covered & (true == key), mapped == key, classes.covers.get(key)
         ground = cover.ground if cover else 0.0
-        unseen = design.allow_for_unseen(is_true)
+        unseen = 0.0 if is_undecided(names[key]) else design.allow_for_unseen(is_true)
         widened += [names[key]] if unseen else []
         area = design.estimate(is_true, everywhere, unseen, total)
         per_class.append(

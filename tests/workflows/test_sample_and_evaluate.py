@@ -219,6 +219,10 @@ def test_a_sample_of_one_map_judges_another_with_its_own_weights(land, judge, tm
     ground = PIXEL_HA * sum(float(row["weight"]) for row in inside)
     assert sum(areas(result["estimates"]).values()) == pytest.approx(ground)
     assert "ground that they share" in result["estimates"]["notes"][0]
+    beside = write_map(
+        tmp_path / "next.tif", land.ids, transform=from_origin(500_600, 4_480_000, 30, 30)
+    )
+    assert "not the same ground" in judge(land.rows, beside)["estimates"]["notes"][0]
 
 
 def test_pixels_in_degrees_count_by_their_ground(tmp_path):
@@ -242,6 +246,7 @@ def test_no_data_is_left_out_but_zero_and_unknown_are_strata(tmp_path):
     fill_in(out, np.minimum(ids, 1), names)
     found = cz.evaluate(write_map(path, ids, names, nodata=200), labels=out)["estimates"]
     assert areas(found) == pytest.approx({"class 0": 9, "Forest": 18, "unknown": 0})
+    assert areas(found, "margin")["unknown"] == 0
     assert found["overall_accuracy"]["estimate"] == pytest.approx(2 / 3)
     # No stratum varies, so the margin is that of two errors, each standing for 0.9 ha.
     assert areas(found, "margin")["Forest"] == pytest.approx(1.96 * 2**0.5 * 0.9)
