@@ -1,8 +1,7 @@
 """The true classes that the user gives, by name or by id, as the ids of a map."""
 
-import difflib
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -12,17 +11,12 @@ from capsule_zoo._base.numbers import parse_number
 from capsule_zoo._base.text import class_name
 from capsule_zoo.evaluation.class_map import ClassMap, Ids
 from capsule_zoo.scenes.io.limits import list_first
-from capsule_zoo.scenes.labels.classes import LabelMap, fold_name
+from capsule_zoo.scenes.labels.classes import UNFILLED, LabelMap, find_class_id, fold_name
 from capsule_zoo.scenes.labels.columns import find_class_columns, list_designs, simplify_title
 from capsule_zoo.scenes.labels.points import PointFile
 
-UNFILLED = -1
-
 # Beside such a column, one that is called "class" is the map's.
 _TRUTH = r"(ref|reference|true|truth|groundtruth|observed|actual)(class|label|id|code|value)?"
-_UNDECIDED = r"\W*|unknown|unsure|unclear|uncertain"
-_MISSPELT = 0.8
-_LARGEST_ID = 2**31 - 1
 
 
 def find_truth_column(points: PointFile) -> str | None:
@@ -80,7 +74,7 @@ def _match_classes(
     meanings = {}
     # Ids go first, so that none of them is given to a new name.
     for cell in sorted(cells, key=lambda cell: parse_number(meant[cell]) is None):
-        meanings[cell] = _find_id(path, meant[cell], names)
+        meanings[cell] = find_class_id(path, meant[cell], names)
     found = set(meanings.values()) - {UNFILLED}
     lacking = list_first(names[key] for key in sorted(found - set(classes.names)))
     if lacking and found.isdisjoint(classes.names):
@@ -92,36 +86,3 @@ def _match_classes(
     if lacking:
         notice(f"{path}: the map has no class for {lacking}. Such ground counts as its errors.")
     return meanings, names
-
-
-def _find_id(path: Path, cell: str, names: dict[int, str]) -> int:
-    """Return the id of a name or a number. A class that is new is added to ``names``."""
-    text, number = fold_name(cell), parse_number(cell)
-    if re.fullmatch(_UNDECIDED, text):
-        return UNFILLED
-    spellings = {key: (fold_name(name), fold_name(f"{key} {name}")) for key, name in names.items()}
-    matches = [key for key, forms in spellings.items() if text in forms]
-    if len(matches) > 1:
-        raise InputError(f"{path}: the map's ids {matches} are all '{cell}'. Give the id instead.")
-    if matches:
-        return matches[0]
-    if number is None:
-        _refuse_misspelling(path, cell, names.values())
-        number = float(max(names) + 1)
-        names[int(number)] = cell
-    elif number <= 0 and number not in names:
-        return UNFILLED
-    if not number.is_integer() or number > _LARGEST_ID:
-        raise InputError(f"{path}: '{cell}' is neither a class's id nor a name. Correct it.")
-    names.setdefault(int(number), class_name(int(number), {}))
-    return int(number)
-
-
-def _refuse_misspelling(path: Path, cell: str, names: Iterable[str]) -> None:
-    digits = re.findall(r"\d+", cell)
-    rivals = {fold_name(name): name for name in names if re.findall(r"\d+", name) == digits}
-    for nearest in difflib.get_close_matches(fold_name(cell), rivals, 1, _MISSPELT):
-        raise InputError(
-            f"{path}: '{cell}' may be a misspelling of '{rivals[nearest]}'. Correct it or, if it "
-            "is a class that the map lacks, give it a new number or a name less like that one."
-        )

@@ -130,7 +130,7 @@ def reopen_data(classifier: Classifier, flags: Flags, **how: Any) -> Scene | Ima
         settings, record = max(pairs, key=lambda pair: (pair[1]["test"], pair[1]["pixels"]))
         notice(f"Of the run's scenes, {record['name']} is used; --data names another.")
         source, trained_on = Source(settings), record["trained_on"]
-    with _advising_if(is_own):
+    with _advising_if(is_own and not (how.get("with_labels") and flags.get("labels"))):
         found = source.open(**how)
     if is_own and not is_fingerprint_of(trained_on, found):
         raise InputError(

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -20,7 +21,7 @@ from capsule_zoo.scenes.io.fill import find_fill
 from capsule_zoo.scenes.io.reader import ReadOptions, Variable, choose_cube, read_variables
 from capsule_zoo.scenes.labels.classes import LabelMap
 from capsule_zoo.scenes.labels.finding import LabelSource, find_labels, open_labels
-from capsule_zoo.scenes.labels.points import drop_foreign_options
+from capsule_zoo.scenes.labels.points import find_own_options
 from capsule_zoo.scenes.scene import Scene
 
 # Two label maps that agree on this share of their common pixels number their classes alike.
@@ -47,6 +48,7 @@ def open_scene(
     need_labels: bool = False,
     with_labels: bool = True,
     bands: int | None = None,
+    known: Mapping[int, str] = {},
 ) -> Scene:
     """Open a file in any readable format, or a named data set. The cube stays on disk if it can.
 
@@ -57,8 +59,9 @@ def open_scene(
         need_labels: Refuse a scene that has no labelled pixel.
         with_labels: If false, labels are neither sought nor read.
         bands: How many bands a trained model expects, which may settle the order of axes.
+        known: The classes that the answers in a file of ``sample`` refer to.
     """
-    scene = open_and_explain(source, options, data_dir, with_labels, bands).scene
+    scene = open_and_explain(source, options, data_dir, with_labels, bands, known).scene
     if need_labels and scene.labels is None:
         raise InputError(
             f"{scene.source}: found no labels in it or beside it. Pass a label map, a table of "
@@ -78,6 +81,7 @@ def open_and_explain(
     data_dir: StrPath | None = None,
     with_labels: bool = True,
     bands: int | None = None,
+    known: Mapping[int, str] = {},
 ) -> Opened:
     """Do what ``open_scene`` does, and keep the choices that were made."""
     options = options or ReadOptions()
@@ -93,8 +97,8 @@ def open_and_explain(
     scene = find_fill(drop_bands(scene, str(options.drop_bands)) if options.drop_bands else scene)
     if labels is None:
         return replace(opened, scene=scene)
-    if labels.variables is None:
-        options = drop_foreign_options(labels.path, options)
+    if labels.variables is None and (own := find_own_options(labels.path, options)):
+        options, scene = own, replace(scene, class_names=dict(known or scene.class_names))
     scene = _attach_labels(scene, labels.read(scene, options, opened.axes))
     return replace(opened, scene=scene, labels_source=str(labels.path))
 

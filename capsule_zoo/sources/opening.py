@@ -59,9 +59,13 @@ class DataSettings(ReadOptions):
     def open_scene(self, source: StrPath | Scene, **how: Any) -> Scene:
         """Open one scene, and join its labels if they are in several files."""
         files = list_paths(self.labels) if how.get("with_labels", True) else []
-        each = (replace(self.read_options, labels=file) for file in files or (None,))
-        scenes = [open_scene(source, options, data_dir=self.directory, **how) for options in each]
-        return join_labels(files, scenes) if len(files) > 1 else scenes[0]
+        first, *later = (replace(self.read_options, labels=file) for file in files or (None,))
+        how["data_dir"] = self.directory
+        scene = open_scene(source, first, **how)
+        for index, options in enumerate(later, 1):
+            added = open_scene(source, options, known=scene.class_names, **how)
+            scene = join_labels(name_paths(files[:index]), scene, files[index], added)
+        return scene
 
     def expanded(self) -> "DataSettings":
         """Return a copy that names each scene and label file; a tuple means several."""

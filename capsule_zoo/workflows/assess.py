@@ -11,13 +11,13 @@ from capsule_zoo.evaluation.class_map import NO_DATA, ClassMap
 from capsule_zoo.evaluation.designs import weigh_points
 from capsule_zoo.evaluation.estimates import Design, estimate_map
 from capsule_zoo.evaluation.metrics import score
-from capsule_zoo.evaluation.truth import UNFILLED, match_label_map, read_point_classes
+from capsule_zoo.evaluation.truth import match_label_map, read_point_classes
 from capsule_zoo.runs.classifier import SceneClassifier
 from capsule_zoo.runs.reopening import Flags, find_own_scene, require_same_numbering
 from capsule_zoo.runs.tasks.scenes import SceneTask
 from capsule_zoo.scenes.georeference import apply_transform, to_pixels
 from capsule_zoo.scenes.io.reader import ReadOptions
-from capsule_zoo.scenes.labels.classes import require_overlap
+from capsule_zoo.scenes.labels.classes import UNFILLED, require_overlap
 from capsule_zoo.scenes.labels.columns import list_designs
 from capsule_zoo.scenes.labels.finding import open_labels
 from capsule_zoo.scenes.labels.points import PointFile

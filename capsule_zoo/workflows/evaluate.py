@@ -15,6 +15,7 @@ from capsule_zoo.runs.reopening import Flags
 from capsule_zoo.runs.saved import load
 from capsule_zoo.runs.tasks import reopen_for_test
 from capsule_zoo.scenes.io.reader import ReadOptions
+from capsule_zoo.scenes.labels.columns import list_designs
 from capsule_zoo.scenes.labels.points import open_points
 from capsule_zoo.sources.several import list_labels
 from capsule_zoo.training.world import World, choose_device
@@ -83,6 +84,9 @@ def evaluate(
             if points and not options.labels_key:
                 flags["labels_key"] = find_truth_column(points)
             result = _test_run(run, job, {"data": data, **flags})
+            if points and "uncertain" in list_designs(points.attributes):
+                # They were picked where one model is weakest, so they would flatter any other.
+                result = {k: v for k, v in result.items() if k not in ("baselines", "leakage")}
         elif labels is not None:
             with open_map(run, nodata, progress, mapping) as classes:
                 result = count_agreement(classes, labels, points, options)

@@ -155,6 +155,10 @@ def test_filled_in_proposals_train_beside_the_first_labels(cli):
         writer = csv.DictWriter(file, list(rows[0]), delimiter=";")
         writer.writeheader()
         writer.writerows(rows)
+    assert "baselines" not in cz.evaluate("run", labels="n.csv")
+    with pytest.raises(cz.InputError, match="no one 'kind'") as refusal:
+        cz.evaluate("run", labels="first.csv", labels_key="kind", index_base=1)
+    assert "has moved" not in str(refusal.value)
     command = shlex.split(printed.stdout[printed.stdout.index("capsule-zoo train") :])
     result = cli(*command[1:], "--out", "next")
     assert result.exit_code == 0, result.stderr

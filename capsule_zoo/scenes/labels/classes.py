@@ -1,8 +1,9 @@
 """Labels as they come out of a file, and the ids that their classes get."""
 
+import difflib
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capsule_zoo._base.errors import InputError, notice
+from capsule_zoo._base.numbers import parse_number
+from capsule_zoo._base.text import class_name
 from capsule_zoo.scenes.io.limits import MAX_CLASSES, list_first
 from capsule_zoo.scenes.scene import Colour
 
 Ids = NDArray[np.int32]
 
+UNFILLED = -1
+_MISSPELT = 0.8
 _MAX_CLASS_ID = 2**31 - 1
 _BACKGROUND = (
     r"(un|no[nt]?.?|nicht |sin )([ck]las|label|known|defin|assign|specif|dat[ao]|value)|background"
@@ -54,6 +59,44 @@ def sort_key(name: str) -> tuple[str, str]:
 def is_background(name: str) -> bool:
     """Say whether the name of id 0 is one such as "Unclassified" or "No data", and no class."""
     return bool(re.match(_BACKGROUND, fold_name(name)))
+
+
+def is_undecided(answer: str) -> bool:
+    """Say whether this is what people type at a point whose class they cannot tell."""
+    return bool(re.fullmatch(r"\W*|unknown|unsure|unclear|uncertain", fold_name(answer)))
+
+
+def find_class_id(path: Path, cell: str, names: dict[int, str]) -> int:
+    """Return the id of a typed name or number. A class that is new is added to ``names``."""
+    text, number = fold_name(cell), parse_number(cell)
+    if is_undecided(cell):
+        return UNFILLED
+    spellings = {key: (fold_name(name), fold_name(f"{key} {name}")) for key, name in names.items()}
+    matches = [key for key, forms in spellings.items() if text in forms]
+    if len(matches) > 1:
+        raise InputError(f"{path}: the map's ids {matches} are all '{cell}'. Give the id instead.")
+    if matches:
+        return matches[0]
+    if number is None:
+        _refuse_misspelling(path, cell, names.values())
+        number = float(max(names) + 1)
+        names[int(number)] = cell
+    elif number <= 0 and number not in names:
+        return UNFILLED
+    if not number.is_integer() or number > _MAX_CLASS_ID:
+        raise InputError(f"{path}: '{cell}' is neither a class's id nor a name. Correct it.")
+    names.setdefault(int(number), class_name(int(number), {}))
+    return int(number)
+
+
+def _refuse_misspelling(path: Path, cell: str, names: Iterable[str]) -> None:
+    digits = re.findall(r"\d+", cell)
+    rivals = {fold_name(name): name for name in names if re.findall(r"\d+", name) == digits}
+    for nearest in difflib.get_close_matches(fold_name(cell), rivals, 1, _MISSPELT):
+        raise InputError(
+            f"{path}: '{cell}' may be a misspelling of '{rivals[nearest]}'. Correct it or, if it "
+            "is a class that the map lacks, give it a new number or a name less like that one."
+        )
 
 
 def number_names(

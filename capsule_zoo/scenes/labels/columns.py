@@ -16,8 +16,10 @@ from capsule_zoo.scenes.io.reader import match_key
 from capsule_zoo.scenes.labels.classes import (
     LabelMap,
     check_ids,
+    find_class_id,
     fold_name,
     is_background,
+    is_undecided,
     number_names,
     sort_key,
 )
@@ -79,6 +81,8 @@ def read_classes(
     Only in a table of the whole map is it plain that a class of 0 means unlabelled.
     """
     chosen, partner = find_class_columns(path, attributes, key, known, decimal)
+    if any(list_designs(attributes)):
+        return _read_answers(path, chosen, known)
     numbers, names = (partner, chosen) if chosen.is_text else (chosen, partner)
     if names and any(re.search("[\udc80-\udcff]", name) for name in names.spellings):
         raise InputError(
@@ -104,6 +108,28 @@ def read_classes(
             table = collect_colours((key, cell) for key, cell in pairs if cell)
             classes = replace(classes, colours=keep_telling(table, table) or classes.colours)
     return classes
+
+
+def _read_answers(path: Path, column: _Column, known: Mapping[int, str]) -> LabelMap:
+    """Read what was typed into a file of ``sample``, where ids and names mean ``known`` classes."""
+    answers = [column.spellings.get(cell, "") for cell in column.cells]
+    given = sorted({answer for answer in answers if not is_undecided(answer)}, key=sort_key)
+    numbers = [answer for answer in given if parse_number(answer) is not None]
+    texts = [answer for answer in given if answer not in numbers]
+    if texts and not known:
+        if numbers:
+            raise InputError(
+                f"{path}: '{column.title}' has both ids and names, such as {numbers[0]} and "
+                f"'{texts[0]}', and nothing here links them. Type only ids, or only names."
+            )
+        return number_names(path, answers, texts, known)
+    # Ids go first, so that none of them is given to a new name.
+    names = dict(known)
+    ids = {answer: max(0, find_class_id(path, answer, names)) for answer in numbers + texts}
+    for key in sorted(names.keys() - known.keys()) if known else ():
+        notice(f"{path}: '{names[key]}' is a new class, with the id {key}.")
+    records = np.array([ids.get(answer, 0) for answer in answers], np.int32)
+    return LabelMap(records, names, ids_from_names=True) if known else LabelMap(records)
 
 
 def find_class_columns(

@@ -31,7 +31,10 @@ def number_alike(files: Sequence[File]) -> tuple[LabelMap, list[dict[int, int]]]
     own = [(file, found) for file, found in files if not found.ids_from_names]
     names = {key: name for _, found in reversed(own) for key, name in found.names.items()}
     moves = [{key: key for key in (*found.ids.tolist(), *found.names)} for _, found in files]
-    if _are_numbered_apart(own) or len(own) < len(files):
+    last = files[-1][1].names
+    if all({*f.ids} <= f.names.keys() and f.names.items() <= last.items() for _, f in files):
+        names = last
+    elif _are_numbered_apart(own) or len(own) < len(files):
         names = _number_by_name(files)
         ids = {fold_name(name): key for key, name in names.items()}
         moves = [{k: ids[fold_name(n)] for k, n in found.names.items()} for _, found in files]
@@ -50,16 +53,13 @@ def renumber(labels: NDArray[Any], moves: Mapping[int, int]) -> Ids:
     return np.asarray(new[np.searchsorted(old, labels)])
 
 
-def join_labels(files: Sequence[str], scenes: Sequence[Scene]) -> Scene:
-    """Return one scene with the labels that each file gave it. The last to label a pixel wins."""
-    classes, moves = number_alike(list(zip(files, map(list_classes, scenes), strict=True)))
-    labels = np.zeros(scenes[0].shape[:2], np.int32)
-    for file, scene, move in zip(files, scenes, moves, strict=True):
-        added = renumber(np.asarray(scene.labels), move)
-        if changed := int(((labels > 0) & (added > 0) & (labels != added)).sum()):
-            notice(f"{file}: it changes the class of {changed:,} pixels of the files before it.")
-        labels = np.where(added > 0, added, labels)
-    return replace(give_classes(scenes[0], classes), labels=labels)
+def join_labels(first: str, scene: Scene, second: str, added: Scene) -> Scene:
+    """Return one scene with the labels that two files gave it. Where both do, the second wins."""
+    classes, moves = number_alike([(first, list_classes(scene)), (second, list_classes(added))])
+    old, new = map(renumber, (np.asarray(scene.labels), np.asarray(added.labels)), moves)
+    if changed := int(((old > 0) & (new > 0) & (old != new)).sum()):
+        notice(f"{second}: it changes the class of {changed:,} pixels of the files before it.")
+    return replace(give_classes(scene, classes), labels=np.where(new > 0, new, old))
 
 
 def give_classes(scene: Scene, classes: LabelMap) -> Scene:

@@ -87,17 +87,15 @@ def _open_table(path: Path, options: ReadOptions) -> PointFile | None:
     return PointFile(path, attributes, options.labels_key, decimal, locate)
 
 
-def drop_foreign_options(path: Path, options: ReadOptions) -> ReadOptions:
-    """Keep the options of other label files from one of ``write_points``, which needs none."""
-    if (options.labels_key, options.index_base, options.labels_crs) == (None, None, None):
-        return options
+def find_own_options(path: Path, options: ReadOptions) -> ReadOptions | None:
+    """Return how to read a file of ``write_points``, whatever other files need; else None."""
     with suppress(InputError):
         points = open_points(path, ReadOptions())
         if points and any(list_designs(points.attributes)):
             key = options.labels_key if options.labels_key in points.attributes else None
             base = 0 if "row" in points.attributes else None
             return replace(options, labels_key=key, index_base=base, labels_crs=None)
-    return options
+    return None
 
 
 def list_point_outputs(path: Path) -> list[Output]:

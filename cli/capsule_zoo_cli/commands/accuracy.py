@@ -75,11 +75,14 @@ def _print_proposal(result: Mapping[str, Any], run: Path) -> None:
         f"Saved {result['points']:,} points as {result['out']}. Their mean confidence is "
         f"{result['confidence']:.0%}, and {result['unknown']:,} are unlike all training pixels."
     )
-    say("Type the true class, by name or id, under 'class' wherever you can tell. Then train:")
+    say("Type the true class, by name or id, under 'class' wherever you can tell.")
+    if not result["labels"]:
+        say("Then copy those points, with their classes' names, into this scene's label file.")
+        return
     config = (run.parent if run.is_file() else run) / "config.yaml"
     words = ["capsule-zoo", "train", "--config", str(config), "--split", "all"]
     words += [word for file in (*result["labels"], result["out"]) for word in ("--labels", file)]
-    say(shlex.join(words) if result["labels"] else "Add the file to this scene's --labels.")
+    say(f"Then train:\n{shlex.join(words)}")
 
 
 @commands.add(
