@@ -1,6 +1,6 @@
 """What ``evaluate`` found, as tables and as a page."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ def list_accuracy_tables(result: Result) -> list[Table]:
     classes = found["per_class"]
     counts = [[f"{count:,}" for count in row] for row in found["confusion"]]
     matrices = [_make_matrix("Confusion matrix, in samples", classes, counts)]
+    show: Callable[..., str]
     if "estimates" in result:
         shares = [list(map(percent, row)) for row in found["confusion_shares"]]
         matrices.append(_make_matrix("Confusion matrix, in % of the area", classes, shares))

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from capsule_zoo._base.errors import InputError
 from capsule_zoo.evaluation.class_map import NO_DATA, ClassMap
-from capsule_zoo.evaluation.designs import weigh_points
+from capsule_zoo.evaluation.designs import has_ids_of_map, weigh_points
 from capsule_zoo.evaluation.estimates import Design, estimate_map
 from capsule_zoo.evaluation.metrics import score
 from capsule_zoo.evaluation.truth import match_label_map, read_point_classes
@@ -18,7 +18,6 @@ from capsule_zoo.runs.tasks.scenes import SceneTask
 from capsule_zoo.scenes.georeference import apply_transform, to_pixels
 from capsule_zoo.scenes.io.reader import ReadOptions
 from capsule_zoo.scenes.labels.classes import UNFILLED, require_overlap
-from capsule_zoo.scenes.labels.columns import list_designs
 from capsule_zoo.scenes.labels.finding import open_labels
 from capsule_zoo.scenes.labels.points import PointFile
 
@@ -71,7 +70,8 @@ def estimate_from_sample(
     if trained is not None:
         _check_independence(points.path, design, pixels[used], trained, classes)
     estimates = estimate_map(design, true[used], mapped[used], names, classes)
-    if classifier and classifier.origin.ids_from_names and _has_bare_ids(points, names):
+    is_in_doubt = _has_bare_ids(points, names) and not has_ids_of_map(points, used, mapped)
+    if classifier and classifier.origin.ids_from_names and is_in_doubt:
         require_same_numbering(estimates, classifier)
     return {"estimates": estimates, "left_out": left_out}
 
@@ -90,17 +90,16 @@ def _place_training_pixels(
         if is_same:
             found.append(pixels)
         elif len(pixels) and sensor.crs and sensor.transform and grid.crs and grid.transform:
-            ground = apply_transform(tuple(sensor.transform), pixels[:, ::-1] + 0.5)
+            ground = apply_transform(tuple(sensor.transform), pixels[:, ::-1].astype(float) + 0.5)
             pixels = _round_down(to_pixels(ground, sensor.crs, grid, grid.source))
             found.append(pixels[((pixels >= 0) & (pixels < grid.shape[:2])).all(axis=1)])
     return np.concatenate(found) if found else None
 
 
 def _has_bare_ids(points: PointFile, names: dict[int, str]) -> bool:
-    """Whether another tool's file names no class, and so may number them in its own way."""
+    """Whether a file names no class, and so may number them in its own way."""
     cells = {cell.casefold() for column in points.attributes.values() for cell in column}
-    is_named = any(name.casefold() in cells for name in names.values())
-    return not is_named and not any(list_designs(points.attributes))
+    return not any(name.casefold() in cells for name in names.values())
 
 
 def _round_down(places: NDArray[Any]) -> NDArray[np.int64]:

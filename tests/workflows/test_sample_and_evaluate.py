@@ -1,5 +1,6 @@
 """An analyst's way from a map to its areas: ``sample``, filling in, and ``evaluate``."""
 
+import csv
 import json
 import sqlite3
 import tracemalloc
@@ -14,6 +15,8 @@ from rasterio.transform import from_origin
 import capsule_zoo as cz
 from capsule_zoo.evaluation import class_map
 from capsule_zoo.scenes import ReadOptions, open_scene
+from support.flights import LABELS, write_line, write_points, write_raster
+from support.runs import train_quickly
 from support.samples import (
     NAMES,
     fill_in,
@@ -354,3 +357,14 @@ def test_bad_requests_are_refused(cli, land, tmp_path, monkeypatch, words, messa
     assert result.exit_code == 2
     assert message in result.stderr
     assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_typed_ids_are_refused_by_a_run_that_numbers_its_names_otherwise(tmp_path):
+    cube, first = write_line(tmp_path / "line.tif", 0), write_points(tmp_path / "first.csv", 30)
+    run, out = train_quickly(cube, tmp_path / "run", labels=first).folder, tmp_path / "points.csv"
+    # The earlier map calls water 1, and the run, by the alphabet, 3.
+    cz.sample(write_raster(tmp_path / "map.tif", LABELS[:, :30].astype("u1")), out=out, nodata=0)
+    rows = list(csv.DictReader(out.read_text("utf-8-sig").splitlines()))
+    write_rows(out, [row | {"class": row["stratum"]} for row in rows])
+    with pytest.raises(cz.InputError, match="do not fit those that the run made up"):
+        cz.evaluate(run, labels=out)

@@ -206,7 +206,7 @@ def print_metrics(metrics: Mapping[str, Any], *, by_class: bool = True) -> None:
 
     test = metrics["test"]
     if test is None:
-        say("Every label was used for training, so no accuracy is reported.\n")
+        say("No label was left to test on, so no accuracy is reported.\n")
         return
     classes = [
         (row["id"], row["name"], f"{row['samples']:,}", percent(row["accuracy"]))
