@@ -14,11 +14,13 @@ from capsule_zoo.scenes.io.limits import list_first
 from capsule_zoo.scenes.io.reader import (
     FEW_BANDS,
     NoCubeError,
+    ReadOptions,
     Variable,
     choose_cube,
     read_variables,
 )
 from capsule_zoo.scenes.labels.classes import sort_key
+from capsule_zoo.scenes.labels.points import find_own_options
 
 _SIDECARS = re.compile(r"(?i)^\.|\.(xml|ovr|msk|prj|tfw|wld|sta|enp|dbf|shx|cpg|qix|qml|clr)$")
 _CUBE_FILES = re.compile(r"(?i)\.(tiff?|hdr|h5|he5|hdf5|nc|mat|jp2|vrt)")
@@ -54,6 +56,12 @@ def pair_labels(scenes: Sequence[str], labels: Sequence[str]) -> Sequence[str | 
     """Return each scene's label file: none, the one for all, or the one in its place."""
     if len(labels) < 2:
         return [labels[0] if labels else None] * len(scenes)
+    drawn = [file for file in labels if find_own_options(user_path(file), ReadOptions())]
+    if 0 < len(drawn) < len(labels):
+        raise InputError(
+            f"{drawn[0]}: holds points from `sample`. With several scenes each has one label file, "
+            "so they would replace a scene's labels. Copy them into that scene's file."
+        )
     if len(labels) != len(scenes):
         raise InputError(
             f"--labels: {len(labels)} files are given for {len(scenes)} scenes. Give one for all, "

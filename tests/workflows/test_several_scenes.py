@@ -150,3 +150,10 @@ def test_two_processes_train_calibrate_and_map_without_a_teacher(flight, tmp_pat
     assert cz.load(result).gauge.is_fitted
     maps = cz.predict(result, lines[:2], out=tmp_path / "maps", devices=2)["maps"]
     assert [each["shape"] for each in maps] == [[24, 30]] * 2
+
+
+def test_proposed_points_never_take_the_place_of_a_scenes_labels(run, flight, tmp_path):
+    lines, labels = flight
+    more = cz.sample(run, lines[3], uncertain=3, out=tmp_path / "more.csv")["out"]
+    with pytest.raises(cz.InputError, match="more.csv.*replace a scene's labels"):
+        cz.train(lines[:2], labels=[labels, more], out=tmp_path / "again")
