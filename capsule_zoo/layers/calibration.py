@@ -6,6 +6,7 @@ The rules here measure what a routing does, and know none by name.
 """
 
 from contextlib import ExitStack
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,8 @@ _HIDDEN_LENGTH = 0.75
 _CLASS_LENGTH = 0.2
 # Couplings that start sharper than this multiply the gradient's noise.
 _SHARPNESS = 0.02
+# Poses that nothing normalises grow in training, and more so in each layer, so those start softer.
+_SOFTER_PER_LAYER, _LEAST_SHARPNESS = 5, 1e-4
 # The size of transforms that a usual rate suits, and of a routing's own parameters. Those take
 # smaller steps, as theirs tend to add up over all the children.
 _USUAL_TRANSFORM, _USUAL_PARAMETER = 0.06, 0.7
@@ -43,12 +46,11 @@ def calibrate(network: nn.Module, inputs: Tensor | Capsules) -> dict[str, float]
         By parameter name, the multiple of the learning rate that suits its new size.
     """
     layers = [m for m in network.modules() if isinstance(m, PrimaryCapsules | RoutedLayer)]
+    routed = [layer for layer in layers if isinstance(layer, RoutedLayer)]
     factors: dict[Tensor, float] = {}
 
     # Steps add up over a weight's inputs, and without a squash nothing bounds what they do.
-    is_bounded = all(
-        has_telling_lengths(m.routing.squash) for m in layers if isinstance(m, RoutedLayer)
-    )
+    is_bounded = all(has_telling_lengths(layer.routing.squash) for layer in routed)
 
     def choose_rate(weight: Tensor, fan_in: int) -> float:
         size = float(weight.square().mean().sqrt()) or _USUAL_TRANSFORM
@@ -63,7 +65,7 @@ def calibrate(network: nn.Module, inputs: Tensor | Capsules) -> dict[str, float]
                 factors[weight] = min(1.0, choose_rate(weight, weight[0].numel()))
         elif isinstance(layer, RoutedLayer):
             children = as_capsules(arguments[0])
-            _scale_votes(layer, children, is_last=layer is layers[-1])
+            _scale_votes(layer, children, routed.index(layer), is_last=layer is routed[-1])
             _centre_logits(layer, children)
             fan_in = layer.shape.in_capsules * layer.weight.shape[-1]
             factors[layer.weight] = choose_rate(layer.weight, fan_in)
@@ -75,8 +77,13 @@ def calibrate(network: nn.Module, inputs: Tensor | Capsules) -> dict[str, float]
     with ExitStack() as stack:
         for module in network.modules():
             stack.callback(setattr, module, "training", module.training)
-        for buffer in network.buffers():
+        # A routing's own running statistics would take long to come down to such small votes.
+        own = {buffer for layer in routed for buffer in layer.buffers()}
+        for buffer in set(network.buffers()) - own:
             stack.callback(buffer.copy_, buffer.clone())
+        for norm in (m for layer in routed for m in layer.modules() if hasattr(m, "momentum")):
+            stack.callback(setattr, norm, "momentum", norm.momentum)
+            norm.momentum = 1.0  # type: ignore[assignment]
         for layer in layers:
             stack.enter_context(layer.register_forward_pre_hook(fit))
             if isinstance(layer, RoutedLayer) and layer.backend == "triton":
@@ -95,16 +102,25 @@ def _scale_primary(layer: PrimaryCapsules, features: Tensor) -> None:
         rescale(parameters, lambda: layer.conv(features).square(), 1.0)
 
 
-def _scale_votes(layer: RoutedLayer, children: Capsules, *, is_last: bool) -> None:
+def _scale_votes(layer: RoutedLayer, children: Capsules, depth: int, *, is_last: bool) -> None:
     if not has_telling_lengths(layer.routing.squash):
         # First the size that the routing's own start gives to the votes of children of length 1.
         layer.weight.div_(length(children.pose).square().mean().sqrt())
-        rescale([layer.weight], lambda: _measure_sharpness(layer, children), _SHARPNESS)
+        sharpness = _SHARPNESS
+        if not is_last and _follows_scale(layer, children):
+            sharpness = max(_SHARPNESS / _SOFTER_PER_LAYER**depth, _LEAST_SHARPNESS)
+        rescale([layer.weight], lambda: _measure_sharpness(layer, children), sharpness)
         return
     if not is_last:
         favour_one_parent(layer.weight)
     wanted = _CLASS_LENGTH if is_last else _HIDDEN_LENGTH
     rescale([layer.weight], lambda: length(layer.forward(children).pose), wanted)
+
+
+def _follows_scale(layer: RoutedLayer, children: Capsules) -> bool:
+    """Whether longer children give longer parents."""
+    doubled = replace(children, pose=2 * children.pose)
+    return bool(layer.forward(doubled).pose.norm() > 1.5 * layer.forward(children).pose.norm())
 
 
 def _measure_sharpness(layer: RoutedLayer, children: Capsules) -> Tensor:
