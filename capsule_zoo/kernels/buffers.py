@@ -18,7 +18,7 @@ from torch import Tensor
 MIN_BYTES = 1 << 19
 MAX_IDLE_BYTES = 256 << 20
 _HUGE_PAGE = 2 << 20
-_CPU = torch.device("cpu")
+_NO_FLOATS = torch.empty(0, dtype=torch.float32, device="cpu")
 
 # Oldest first. There is no lock, because a block can come back in the middle of any statement,
 # when the garbage collector runs. Whoever pops a key owns its block.
@@ -29,7 +29,7 @@ _serial = itertools.count()
 def floats(count: int) -> Tensor:
     """Return an uninitialised float32 vector, whose memory is reused once nothing refers to it."""
     if 4 * count < MIN_BYTES:
-        return torch.empty(count, dtype=torch.float32, device=_CPU)
+        return _NO_FLOATS.new_empty(count)
     size = math.ceil(4 * count / _HUGE_PAGE) * _HUGE_PAGE
     block = _take(size)
     # The storage holds this view, and so outlives every tensor and array that shares the memory.
@@ -40,9 +40,10 @@ def floats(count: int) -> Tensor:
 
 def empty(shape: Sequence[int], layout: torch.memory_format = torch.contiguous_format) -> Tensor:
     """Return the same in any shape. It is no view, so autograd may keep it as a gradient."""
-    if 4 * math.prod(shape) < MIN_BYTES:
-        return torch.empty(tuple(shape), dtype=torch.float32, device=_CPU, memory_format=layout)
-    return floats(math.prod(shape)).resize_(tuple(shape), memory_format=layout)
+    count = math.prod(shape)
+    if 4 * count < MIN_BYTES and layout is torch.contiguous_format:
+        return _NO_FLOATS.new_empty(tuple(shape))
+    return floats(count).resize_(tuple(shape), memory_format=layout)
 
 
 def release() -> None:

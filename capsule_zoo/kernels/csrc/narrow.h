@@ -4,9 +4,6 @@
  * K such products fold into one vector of a vote's components. Couplings are found for LANES
  * children at once, one to a lane. So few votes are smaller than the weights, and are kept. */
 
-/* Memory sets the pace here. How many floats ahead the weights are fetched. */
-enum { NARROW_AHEAD = 1024 };
-
 static bool suits_narrow(const Problem *p) {
     const ptrdiff_t K = p->in_dim;
     return p->batch < TILE / 2 && p->batch < K && p->out_dim % LANES == 0 && K <= LANES &&
@@ -32,7 +29,7 @@ INLINE void narrow_vote_blocks(const float *weight, const float *poses, ptrdiff_
         const vec pose = repeat_pose(poses + i * K, K);
         for (ptrdiff_t at = i * rows; at < (i + 1) * rows; at += LANES) {
             vec products[16];
-            fetch_soon(weight + at * K + NARROW_AHEAD, K * LANES);
+            fetch_soon(weight + at * K + AHEAD, K * LANES);
             UNROLL FOR(k, K) products[k] = pose * load(weight + at * K + k * LANES);
             store(votes + at, fold(products, K));
         }
@@ -109,8 +106,8 @@ INLINE void narrow_child_gradients(const Problem *p, ptrdiff_t b, ptrdiff_t chil
         vec d_vote = Q % 2 ? load(operand + (Q - 1) * p->batch * rows) : ZERO;
         FOR(q, Q - Q % 2) d_vote += dots[(q ^ 1) * M + j][lane] * load(operand + q * p->batch * rows);
         const ptrdiff_t start = (child * rows + row) * K;
-        fetch_soon(p->weight + start + NARROW_AHEAD, K * LANES);
-        if (!bypasses) fetch_soon(d_weight + start + NARROW_AHEAD, K * LANES);
+        fetch_soon(p->weight + start + AHEAD, K * LANES);
+        if (!bypasses) fetch_soon(d_weight + start + AHEAD, K * LANES);
         UNROLL FOR(k, K) {
             const ptrdiff_t at = start + k * LANES;
             vec stretched = ZERO;

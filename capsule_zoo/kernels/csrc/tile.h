@@ -36,6 +36,9 @@ INLINE void add_product(tile *sum, const tile *a, const tile *b) {
 INLINE void copy(tile *to, const tile *from) { PARTS(s) to->part[s] = from->part[s]; }
 INLINE void clear(tile *to) { PARTS(s) to->part[s] = ZERO; }
 
+/* How many floats ahead the weights are fetched: enough for them to come from main memory. */
+enum { AHEAD = 1024 };
+
 /* Fetch into L1 what is about to be used, and into L2 what comes later. Any address will do. */
 INLINE void fetch_soon(const void *from, ptrdiff_t floats) {
     for (ptrdiff_t at = 0; at < floats; at += 16) __builtin_prefetch((const float *)from + at, 0, 3);

@@ -3,8 +3,6 @@
 
 /* Children that are taken together, on one tile after another. */
 enum { GROUP = CHILD_STEP };
-/* How many floats ahead the weights are fetched. */
-enum { AHEAD = 256 };
 
 /* Run `statement` with `K` equal to in_dim, as a constant for the usual values. */
 #define WITH_IN_DIM(p, statement)                                                                 \
