@@ -11,11 +11,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from capsule_zoo.contracts import Capsules
+from capsule_zoo.contracts import Capsules, Routed
 from capsule_zoo.functional import length
 from capsule_zoo.layers.primary import PrimaryCapsules
 from capsule_zoo.layers.routed import RoutedLayer, as_capsules
-from capsule_zoo.layers.scaling import favour_one_parent, has_telling_lengths, rescale
+from capsule_zoo.layers.scaling import (
+    FAINT,
+    favour_one_parent,
+    has_telling_lengths,
+    measure_sharpness,
+    rescale,
+)
 
 # Above a length of one half, the usual squash damps changes of scale and does not square them.
 _HIDDEN_LENGTH = 0.75
@@ -109,10 +115,13 @@ def _scale_votes(layer: RoutedLayer, children: Capsules, depth: int, *, is_last:
         sharpness = _SHARPNESS
         if not is_last and _follows_scale(layer, children):
             sharpness = max(_SHARPNESS / _SOFTER_PER_LAYER**depth, _LEAST_SHARPNESS)
-        rescale([layer.weight], lambda: _measure_sharpness(layer, children), sharpness)
+        rescale(
+            [layer.weight], lambda: measure_sharpness(_record_routed(layer, children)), sharpness
+        )
         return
     if not is_last:
-        favour_one_parent(layer.weight)
+        faint = replace(children, pose=FAINT * children.pose)
+        favour_one_parent(layer.weight, _record_routed(layer, faint))
     wanted = _CLASS_LENGTH if is_last else _HIDDEN_LENGTH
     rescale([layer.weight], lambda: length(layer.forward(children).pose), wanted)
 
@@ -123,15 +132,11 @@ def _follows_scale(layer: RoutedLayer, children: Capsules) -> bool:
     return bool(layer.forward(doubled).pose.norm() > 1.5 * layer.forward(children).pose.norm())
 
 
-def _measure_sharpness(layer: RoutedLayer, children: Capsules) -> Tensor:
-    """Return how far each child's couplings are from even ones, as a divergence in nats."""
+def _record_routed(layer: RoutedLayer, children: Capsules) -> Routed:
     with layer.recording() as record:
         layer.forward(children)
-    if record.routed is None or record.routed.couplings is None:
-        return torch.zeros(())
-    shares = record.routed.couplings.clamp(min=1e-12)
-    shares = shares / shares.sum(dim=-1, keepdim=True)
-    return (shares * (shares * shares.shape[-1]).log()).sum(dim=-1)
+    assert record.routed is not None
+    return record.routed
 
 
 def _centre_logits(layer: RoutedLayer, children: Capsules) -> None:

@@ -1,5 +1,7 @@
 """The convolutional capsule layer."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -75,7 +77,11 @@ class ConvCapsules(RoutedLayer):
         super().__init__(shape, routing, squash, backend, matrix=matrix)
         self.in_types, self.kernel_size, self.windows = in_types, kernel_size, windows
         self.stride, self.padding, self.dilation = stride, padding, dilation
-        self.weight = self._new_weight(shape.in_capsules, rescale=rescale)
+        overlap = 1
+        if self.routing.competition == "positions":
+            steps = stride**2 if isinstance(stride, int) else math.prod(stride)
+            overlap = max(1, windows.taps // steps)
+        self.weight = self._new_weight(shape.in_capsules, rescale=rescale, overlap=overlap)
 
     def output_grid(self, rows: int, cols: int) -> tuple[int, int]:
         """Return the rows and columns of parents that a grid of children of this size gives."""

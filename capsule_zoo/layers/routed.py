@@ -71,14 +71,14 @@ class RoutedLayer(nn.Module):
                 f"own, so it cannot run on the '{backend}' backend. Use 'auto' or 'reference'."
             )
 
-    def _new_weight(self, children: int, *, rescale: bool) -> nn.Parameter:
+    def _new_weight(self, children: int, *, rescale: bool, overlap: int = 1) -> nn.Parameter:
         _, in_dim, parents, out_dim = self.shape
         transform = (math.isqrt(in_dim),) * 2 if self.matrix else (out_dim, in_dim)
         weight = nn.Parameter(torch.empty(children, parents, *transform))
         with torch.no_grad():
             self.routing.init_weight(weight)
             if rescale and holds_values(weight):
-                keep_length(weight, self.routing, compete_locally)
+                keep_length(weight, self.routing, overlap)
         return weight
 
     @contextmanager

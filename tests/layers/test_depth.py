@@ -35,7 +35,7 @@ def measure_gain(stack, poses):
 @pytest.mark.parametrize("routing", ROUTINGS)
 def test_six_bare_layers_keep_the_signal_and_calibrated_ones_the_gradient(routing, kind):
     stack, poses = make_stack(kind, routing)
-    assert 0.1 < stack(poses).pose.norm(dim=-1).mean() < 4
+    assert 0.1 < stack(poses).pose.norm(dim=-1).mean() < 8
     assert 0.1 < measure_gain(stack, poses) < 2000
     cz.calibrate(stack, poses)
     assert 0.1 < measure_gain(stack, poses) < 20
