@@ -20,6 +20,7 @@ from capsule_zoo.runs.tasks.images import ImageTask, score_images
 from capsule_zoo.runs.tasks.scenes import SceneTask
 from capsule_zoo.scenes import ReadOptions, Scene, open_scene
 from capsule_zoo.scenes.features.outliers import WILD_SPANS
+from capsule_zoo.scenes.splits.sheets import Sheet
 
 _MOST_COLOURS = 4
 _SMALLEST_FLAT_IMAGE = 5
@@ -147,7 +148,8 @@ class PixelLayout:
         if (clash := labels[rows, cols] != classes + 1).any():
             pixel = [int(rows[clash][0]), int(cols[clash][0])]
             raise InputError(f"X: pixel {pixel} is given twice, with different classes. Drop one.")
-        return SceneTask(replace(self.scene, labels=labels, class_names={}))
+        scene = replace(self.scene, labels=labels, class_names={})
+        return SceneTask(scene, [Sheet(scene)])
 
     def score(self, job: Job[Any], X: NDArray[Any], classes: int) -> NDArray[np.float32]:
         """Return ``(n, classes)`` scores; 0 for a class whose pixels all lacked data."""

@@ -1,12 +1,14 @@
 """How far a scene's test accuracy can be trusted: baselines, and nearness to training pixels."""
 
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from capsule_zoo.evaluation.baselines import nearest_labels, spectral_baselines
-from capsule_zoo.evaluation.metrics import score
+from capsule_zoo.evaluation.baselines import Baselines, nearest_labels
+from capsule_zoo.evaluation.metrics import Score, add_scores, score
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.splits.masks import Split
 from capsule_zoo.scenes.splits.spatial import are_scattered
@@ -18,6 +20,7 @@ MOSTLY = 0.5
 TELLING = 0.9
 # A difference in accuracy below this is not called a lead.
 MARGIN = 0.01
+_DOUBLINGS = 32
 
 
 def audit(
@@ -45,42 +48,90 @@ def audit(
     """
     if scene.labels is None or not split.test.any():
         return {}
-    known = split.train | split.validation
-    truth = scene.labels[split.test]
-    by_position = nearest_labels(scene.labels, known, split.test)
-    baselines = {"position_only": score(truth, by_position, scene.class_names)}
-    baselines |= spectral_baselines(scene, scene.labels, known, split.test, seed)
-    distance = ndimage.distance_transform_cdt(~known, "chessboard")[split.test]
-    right = {"network": predicted[split.test] == truth, "position_only": by_position == truth}
-    inside = float((distance <= window // 2).mean())
-    accuracies = {name: result["overall_accuracy"] for name, result in baselines.items()}
-    accuracies["network"] = float(right["network"].mean())
-    overlapping = float((distance < window).mean())
-    kind = parse_split(split_spec).kind if split_spec else None
-    facts = _describe_result(inside, overlapping, accuracies, kind)
-    advice = _advise(inside, overlapping, kind, window, has_fields=not are_scattered(scene.labels))
-    return {
-        "baselines": baselines,
-        "leakage": {
-            "window": window,
+    auditor = Auditor(window, Baselines(int(split.known.sum()), int(split.test.sum()), seed))
+    auditor.add(scene, split, predicted)
+    return auditor.conclude(scene.class_names, inductive, split_spec)
+
+
+class Auditor:
+    """Gathers the audit scene by scene."""
+
+    def __init__(self, window: int, baselines: Baselines) -> None:
+        self.window, self.baselines = window, baselines
+        self.tested = self.inside = self.overlapping = 0
+        self.scenes, self.has_fields = 0, False
+        self.by_network: list[Score] = []  # For each tested scene,
+        self.by_position: list[Score] = []  # and for those of them that also train.
+        # At distances up to 1, 2, 4 and so on: the test pixels, and how many each of the two got.
+        self.by_distance = np.zeros((_DOUBLINGS, 3))
+
+    def add(self, scene: Scene, split: Split, predicted: NDArray[Any]) -> None:
+        """Take in one scene, with its labels."""
+        labels, known, test = np.asarray(scene.labels), split.known, split.test
+        truth = labels[test]
+        self.baselines.add(scene, labels, known, test)
+        self.scenes += 1
+        self.tested += len(truth)
+        if test.any():
+            self.by_network.append(score(truth, predicted[test]))
+        if not (test.any() and known.any()):
+            return
+        copied = nearest_labels(labels, known, test)
+        self.by_position.append(score(truth, copied, scene.class_names))
+        self.has_fields |= not are_scattered(labels)
+        distance = ndimage.distance_transform_cdt(~known, "chessboard")[test]
+        self.inside += int((distance <= self.window // 2).sum())
+        self.overlapping += int((distance < self.window).sum())
+        bins = np.ceil(np.log2(distance)).astype(int)
+        for column, hits in enumerate((None, predicted[test] == truth, copied == truth)):
+            self.by_distance[:, column] += np.bincount(bins, hits, _DOUBLINGS)
+
+    def conclude(
+        self, class_names: Mapping[int, str], inductive: bool, split_spec: str
+    ) -> dict[str, Any]:
+        """Return what ``audit`` does."""
+        baselines = self.baselines.score(class_names)
+        if len(self.by_position) == len(self.by_network):
+            baselines = {"position_only": add_scores(self.by_position), **baselines}
+        inside, overlapping = self.inside / self.tested, self.overlapping / self.tested
+        if self.scenes > 1:
+            verdict = self._judge_scenes(inside)
+        else:
+            scores = baselines | {"network": self.by_network[0]}
+            accuracies = {name: result["overall_accuracy"] for name, result in scores.items()}
+            kind = parse_split(split_spec).kind if split_spec else None
+            facts = _describe_result(inside, overlapping, accuracies, kind)
+            advice = _advise(inside, overlapping, kind, self.window, has_fields=self.has_fields)
+            verdict = f"{facts}; {advice}."
+        leakage = {
+            "window": self.window,
             "test_pixels_near_training": inside,
             "test_patches_overlapping_training": overlapping,
-            "accuracy_by_distance": _by_distance(distance, right),
-            "preprocessing_saw_unlabelled_pixels": not inductive,
-            "verdict": f"{facts}; {advice}.",
-        },
-    }
+            "accuracy_by_distance": list(self._list_distances()),
+            "preprocessing_saw_unlabelled_pixels": not inductive and bool(self.by_position),
+            "verdict": verdict,
+        }
+        return {"baselines": baselines, "leakage": leakage}
 
+    def _list_distances(self) -> Iterator[dict[str, Any]]:
+        for power, (count, network, position) in enumerate(self.by_distance.tolist()):
+            if count:
+                span = {"from": 2**power // 2 + 1, "to": 2**power, "samples": int(count)}
+                yield span | {"network": network / count, "position_only": position / count}
 
-def _by_distance(distance: NDArray[Any], right: dict[str, NDArray[Any]]) -> list[dict[str, Any]]:
-    """Score the test pixels at distances 1, 2, 3-4, 5-8 and so on, where there are any."""
-    rows, low, high = [], 1, 1
-    while low <= distance.max():
-        if (within := (distance >= low) & (distance <= high)).any():
-            accuracies = {name: float(hits[within].mean()) for name, hits in right.items()}
-            rows.append({"from": low, "to": high, "samples": int(within.sum()), **accuracies})
-        low, high = high + 1, 2 * high
-    return rows
+    def _judge_scenes(self, inside: float) -> str:
+        accuracies = [result["overall_accuracy"] for result in self.by_network]
+        if self.by_position:
+            return (
+                f"Of the {len(accuracies)} tested scenes, {len(self.by_position)} also train, and "
+                f"{_share(inside).lower()} of the test pixels lie inside a training patch. So this "
+                "does not measure mapping a new scene; for that, try --split scenes:70%."
+            )
+        verdict = "No test scene took any part in training, so this estimates"
+        if len(accuracies) == 1:
+            return f"{verdict} a new scene like the tested one. One scene shows no spread."
+        spread = f"{min(accuracies):.1%} to {max(accuracies):.1%}"
+        return f"{verdict} new scenes like these {len(accuracies)}, which score from {spread}."
 
 
 def _describe_result(

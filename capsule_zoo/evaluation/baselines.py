@@ -42,22 +42,14 @@ def nearest_labels(labels: NDArray[Any], known: Mask, asked: Mask) -> NDArray[An
     return np.asarray(labels[rows[asked], cols[asked]])
 
 
-def spectral_baselines(
-    scene: Scene, labels: NDArray[Any], known: Mask, test: Mask, seed: int
-) -> dict[str, Score]:
-    """Score each classifier of spectra. One that fails is left out, with a notice."""
-    baselines = Baselines(int(known.sum()), int(test.sum()), seed)
-    baselines.add(scene, labels, known, test)
-    return baselines.score(scene.class_names)
-
-
 class Baselines:
-    """The classifiers of spectra, for so many ``known`` and ``tested`` pixels in any scenes."""
+    """The classifiers of spectra. About so many ``known`` and ``tested`` pixels will be added."""
 
     def __init__(self, known: int, tested: int, seed: int) -> None:
         self.known, self.tested, self.seed = known, tested, seed % 2**64
         self.rng = np.random.default_rng(self.seed)
         self.parts: list[tuple[NDArray[Any], ...]] = []
+        self.is_sample = False
 
     def add(self, scene: Scene, labels: NDArray[Any], known: Mask, test: Mask) -> None:
         """Read one scene's share of the pixels."""
@@ -66,16 +58,18 @@ class Baselines:
             fitted[known] = draw_share(labels[known], MAX_TRAIN / self.known, self.rng)
         if self.tested > MAX_TEST:
             asked[test] = self.rng.permutation(count) < MAX_TEST * count / self.tested
-        fences = draw_sample(replace(scene, labels=labels), known, False, self.seed).fences
-        if (both := fitted | asked).any():
+        both = fitted | asked
+        self.is_sample |= not np.array_equal(both, known | test)
+        if both.any():
+            fences = draw_sample(replace(scene, labels=labels), known, False, self.seed).fences
             self.parts.append((labels[both], fitted[both], *read_spectra(scene, both, fences)))
 
     def score(self, class_names: Mapping[int, str]) -> dict[str, Score]:
-        """Fit and score each."""
+        """Fit and score each. One that fails is left out, with a notice."""
         labels, trains, plain, smoothed = map(np.concatenate, zip(*self.parts, strict=True))
         self.parts.clear()
         fitted, asked = int(trains.sum()), int((~trains).sum())
-        if subsampled := fitted < self.known or asked < self.tested:
+        if self.is_sample:
             notice(
                 f"The spectral baselines use a sample: {fitted:,} of {self.known:,} training "
                 f"pixels and {asked:,} of {self.tested:,} test pixels."
@@ -93,7 +87,7 @@ class Baselines:
                 notice(f"The baseline {name} is left out, as it failed ({error!r}).")
                 continue
             scores[name] = score(labels[~trains], predicted, class_names)
-            scores[name] |= {"training_samples": fitted, "subsampled": subsampled}
+            scores[name] |= {"training_samples": fitted, "subsampled": self.is_sample}
         return scores
 
 

@@ -22,8 +22,6 @@ DESIGNS = ("stratified", "random", "none")
 # A simple random sample is refused if chance would fill a class so unevenly less often than this.
 _UNLIKELY = 1e-6
 _SAME_SIZE = 0.01
-# Two maps mean the same by an id if they agree on this share of its points.
-_ALIKE = 0.25
 
 Numbers = NDArray[np.float64]
 
@@ -81,14 +79,6 @@ def weigh_points(
     strata = np.array([names[key] for key in mapped[used]], str)
     design = _spread(points, kind, strata, weights, sizes, {})
     return used, replace(design, in_hectares=classes.has_hectares)
-
-
-def has_ids_of_map(points: PointFile, used: Flags, mapped: Ids) -> bool:
-    """Whether ``sample`` drew these points from a map that numbers its classes as this one does."""
-    if not any(list_designs(points.attributes)):
-        return False
-    strata = _read_numbers(points, "stratum", used)
-    return all((mapped[used & (strata == key)] == key).mean() > _ALIKE for key in set(strata[used]))
 
 
 def _weigh_own_sample(

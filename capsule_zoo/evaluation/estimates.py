@@ -23,6 +23,7 @@ Flags = NDArray[np.bool_]
 _STANDARD_ERRORS = 1.96
 _WIDEST_VARIANCE = 0.25
 _FEW_POINTS = 10
+_ROUNDING = 1e-12
 
 
 @dataclass(frozen=True)
@@ -60,9 +61,20 @@ class Design:
         squares = np.where(counts == 1, _WIDEST_VARIANCE * whole, squares)
         error = np.sqrt((weights**2 * squares)[~self.is_census[strata]].sum()) / ground
         margin = _STANDARD_ERRORS * np.hypot(error, unseen / ground)
-        figures = {"estimate": share, "standard_error": error, "margin": margin}
-        figures |= {"low": max(share - margin, 0), "high": min(share + margin, 1)}
-        return {name: float(scale * value) for name, value in figures.items()}
+        return _make_interval(share, error, margin, scale)
+
+    def estimate_accuracy(self, part: Flags, whole: Flags, deciding: Flags) -> Interval | None:
+        """Return ``estimate``, with no interval of zero width unless the figure is certain.
+
+        If no stratum varies, the margin is Wilson's for a count of zero, as though ``whole`` were
+        made of points like the heaviest of those ``deciding`` it.
+        """
+        found = self.estimate(part, whole)
+        if found is None or found["standard_error"] > _ROUNDING:
+            return found
+        heaviest = self.weights[deciding & ~self.is_census[self.strata]].max(initial=0)
+        doubt = _STANDARD_ERRORS**2 * heaviest
+        return _make_interval(found["estimate"], 0, doubt / (self.weights[whole].sum() + doubt))
 
     def allow_for_unseen(self, is_class: Flags) -> float:
         """Return a further standard error, in ground, for an area that few points speak against.
@@ -75,6 +87,12 @@ class Design:
         if np.minimum(found, counts - found)[~self.is_census].sum() >= _FEW_POINTS:
             return 0.0
         return float(np.sqrt(2) * self.weights[~self.is_census[self.strata]].max(initial=0))
+
+
+def _make_interval(share: float, error: float, margin: float, scale: float = 1.0) -> Interval:
+    figures = {"estimate": share, "standard_error": error, "margin": margin}
+    figures |= {"low": max(share - margin, 0), "high": min(share + margin, 1)}
+    return {name: float(scale * value) for name, value in figures.items()}
 
 
 def estimate_map(
@@ -90,7 +108,10 @@ def estimate_map(
     for key, found in zip(ids, counts["per_class"], strict=True):
         is_true, is_mapped, cover = covered & (true == key), mapped == key, classes.covers.get(key)
         ground = cover.ground if cover else 0.0
-        unseen = 0.0 if is_undecided(names[key]) else design.allow_for_unseen(is_true)
+        # No ground is truly "unknown", and a map finds none of a class that it lacks.
+        is_real = not is_undecided(names[key])
+        could_be_found = covered & (cover is not None)
+        unseen = design.allow_for_unseen(is_true) if is_real else 0.0
         widened += [names[key]] if unseen else []
         area = design.estimate(is_true, everywhere, unseen, total)
         per_class.append(
@@ -103,8 +124,8 @@ def estimate_map(
                 "mapped_ha": ground if classes.has_hectares else None,
                 "share": design.estimate(is_true, covered, unseen),
                 "area_ha": area if design.in_hectares else None,
-                "users_accuracy": design.estimate(is_true, is_mapped),
-                "producers_accuracy": design.estimate(is_mapped, is_true),
+                "users_accuracy": design.estimate_accuracy(is_true, is_mapped, is_mapped & is_real),
+                "producers_accuracy": design.estimate_accuracy(is_mapped, is_true, could_be_found),
             }
         )
     shares = np.zeros((len(ids), len(ids)))
@@ -115,7 +136,7 @@ def estimate_map(
         "samples": counts["samples"],
         "strata": len(design.is_census),
         "total_ha": float(shares.sum()) if design.in_hectares else None,
-        "overall_accuracy": design.estimate(true == mapped, covered),
+        "overall_accuracy": design.estimate_accuracy(true == mapped, covered, covered),
         "per_class": per_class,
         "class_ids": ids,
         "confusion": counts["confusion"],
@@ -136,7 +157,4 @@ def _list_weaknesses(per_class: list[dict[str, Any]], widened: list[str]) -> lis
             f"Fewer than {_FEW_POINTS} points were found to be {list_first(rare)}. The accuracies "
             "of such a class are rough."
         )
-    figures = [row[key] for row in per_class for key in ("users_accuracy", "producers_accuracy")]
-    if any(figure and figure["margin"] < 1e-9 for figure in figures):
-        notes.append("An interval of ± 0 says that no point showed otherwise, not that none could.")
     return notes

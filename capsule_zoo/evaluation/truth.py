@@ -1,10 +1,12 @@
 """The true classes that the user gives, by name or by id, as the ids of a map."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.optimize import linear_sum_assignment
 
 from capsule_zoo._base.errors import InputError, notice
 from capsule_zoo._base.numbers import parse_number
@@ -17,6 +19,17 @@ from capsule_zoo.scenes.labels.points import PointFile
 
 # Beside such a column, one that is called "class" is the map's.
 _TRUTH = r"(ref|reference|true|truth|groundtruth|observed|actual)(class|label|id|code|value)?"
+# Ids are taken to be mixed up if exchanging them gains this much of one class's accuracy. Each
+# class counts as having so many more samples, so that a few stray ones prove nothing.
+_MIXED_UP, _BENEFIT_OF_DOUBT = 0.5, 5
+
+
+class Truth(NamedTuple):
+    """Each record's class id or ``UNFILLED``, every id's name, and whether ids did the matching."""
+
+    ids: Ids
+    names: dict[int, str]
+    is_by_id: bool
 
 
 def find_truth_column(points: PointFile) -> str | None:
@@ -31,8 +44,8 @@ def find_truth_column(points: PointFile) -> str | None:
     return None
 
 
-def read_point_classes(points: PointFile, classes: ClassMap) -> tuple[Ids, dict[int, str]]:
-    """Return the id of each record's class, or ``UNFILLED``, and the name of every id."""
+def read_point_classes(points: PointFile, classes: ClassMap) -> Truth:
+    """Return the class of each point."""
     path, named = points.path, classes.grid.class_names
     key = points.key or find_truth_column(points)
     chosen, partner = find_class_columns(path, points.attributes, key, named, points.decimal)
@@ -42,23 +55,38 @@ def read_point_classes(points: PointFile, classes: ClassMap) -> tuple[Ids, dict[
         for number, cell in zip(numbers.values, texts.cells, strict=True):
             if number is not None and cell in texts.spellings:
                 spelt[int(number)] = texts.spellings[cell]
-    meanings, names = _match_classes(path, dict.fromkeys(cells), spelt, classes)
-    return np.array([meanings[cell] for cell in cells], np.int32), names
+    return _match_classes(path, cells, spelt, classes)
 
 
-def match_label_map(path: Path, labels: LabelMap, classes: ClassMap) -> tuple[Ids, dict[int, str]]:
-    """Return the same for the labelled pixels of polygons or a raster, row by row."""
+def match_label_map(path: Path, labels: LabelMap, classes: ClassMap) -> Truth:
+    """Return the classes of the labelled pixels of polygons or a raster, row by row."""
     ids, places = np.unique(labels.ids[labels.ids > 0], return_inverse=True)
     cells = [labels.names[key] if labels.ids_from_names else str(key) for key in ids.tolist()]
     spelt = {} if labels.ids_from_names else labels.names
-    meanings, names = _match_classes(path, cells, spelt, classes)
-    return np.array([meanings[cell] for cell in cells], np.int32)[places], names
+    truth = _match_classes(path, cells, spelt, classes)
+    return truth._replace(ids=truth.ids[places])
+
+
+def require_same_numbering(labels: object, result: Mapping[str, Any]) -> None:
+    """Refuse labels whose confusion matrix shows that they number the classes otherwise."""
+    confusion, classes = np.array(result["confusion"]), result["per_class"]
+    shares = confusion / (confusion.sum(axis=1, keepdims=True) + _BENEFIT_OF_DOUBT)
+    rows, best = linear_sum_assignment(shares, maximize=True)
+    gains = shares[rows, best] - shares.diagonal()
+    if gains.sum() > _MIXED_UP:
+        own, other = (classes[index]["id"] for index in (gains.argmax(), best[gains.argmax()]))
+        named = [f"{c['id']} {c['name']}" for c in classes if c["name"] != class_name(c["id"], {})]
+        raise InputError(
+            f"{labels}: only ids link its classes to the map's ({list_first(named) or 'unnamed'}), "
+            f"and they seem to be numbered otherwise: its {own} lies on the map's {other}. Add the "
+            "map's class names to it, or renumber it. If the ids do agree, add --same-ids."
+        )
 
 
 def _match_classes(
-    path: Path, cells: Collection[str], spelt: dict[int, str], classes: ClassMap
-) -> tuple[dict[str, int], dict[int, str]]:
-    """Return the id that each cell means, and all names. ``spelt`` has the labels' own names.
+    path: Path, cells: Sequence[str], spelt: dict[int, str], classes: ClassMap
+) -> Truth:
+    """Return the id that each cell means. ``spelt`` has the labels' own names.
 
     Labels with both ids and names are matched by name if the map shares any, and else by id.
     """
@@ -73,7 +101,7 @@ def _match_classes(
         names |= {key: name for key, name in spelt.items() if not known or key not in names}
     meanings = {}
     # Ids go first, so that none of them is given to a new name.
-    for cell in sorted(cells, key=lambda cell: parse_number(meant[cell]) is None):
+    for cell in sorted(meant, key=lambda cell: parse_number(meant[cell]) is None):
         meanings[cell] = find_class_id(path, meant[cell], names)
     found = set(meanings.values()) - {UNFILLED}
     lacking = list_first(names[key] for key in sorted(found - set(classes.names)))
@@ -85,4 +113,5 @@ def _match_classes(
         )
     if lacking:
         notice(f"{path}: the map has no class for {lacking}. Such ground counts as its errors.")
-    return meanings, names
+    is_by_id = any(parse_number(text) is not None for text in meant.values())
+    return Truth(np.array([meanings[cell] for cell in cells], np.int32), names, is_by_id)

@@ -66,10 +66,12 @@ def list_caveats(result: Result) -> list[str]:
 
 
 def format_interval(interval: Result | None, scale: float = 100, places: int = 1) -> str:
-    """Return an estimate with its margin, by default in percent; a dash where it is undefined."""
+    """Return an estimate, by default in percent, with its margin unless it is certain."""
     if interval is None:
         return "-"
-    return " ± ".join(f"{scale * interval[key]:,.{places}f}" for key in ("estimate", "margin"))
+    estimate = f"{scale * interval['estimate']:,.{places}f}"
+    margin = max(scale * interval["margin"], 10**-places)  # It is never rounded to nothing.
+    return f"{estimate} ± {margin:,.{places}f}" if interval["margin"] else estimate
 
 
 def list_report_outputs(path: Path | None) -> list[Output]:

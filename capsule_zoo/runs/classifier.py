@@ -190,3 +190,4 @@ class Job(Generic[ClassifierT]):
     patchwise: bool = False
     raw_scores: bool = False
     map_unknown: bool = False
+    same_ids: bool = False

@@ -8,22 +8,20 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from capsule_zoo._base.errors import InputError, notice, without_notices
 from capsule_zoo._base.files import list_paths, user_path
-from capsule_zoo.evaluation.metrics import Score
 from capsule_zoo.images import ImageData
 from capsule_zoo.registry.config import merge, same_source
 from capsule_zoo.registry.options import settings_from
 from capsule_zoo.runs.classifier import Classifier
 from capsule_zoo.runs.request import sections_from_flags
+from capsule_zoo.scenes.labels.classes import fold_name
+from capsule_zoo.scenes.labels.joining import renumber
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.splits.stratified import Mask
 from capsule_zoo.scenes.transfer.recognition import (
-    BAND_GROUPS,
-    find_by_ground,
     find_training_pixels,
 )
 from capsule_zoo.scenes.transfer.resampling import MixedCube
@@ -34,9 +32,6 @@ from capsule_zoo.sources.opening import DataSettings, Source
 
 Flags = Mapping[str, Any]
 """``data``, and the options that say how it is read."""
-
-# Numbers are taken to be mixed up if exchanging them gains this much of one class's accuracy.
-_MIXED_UP = 0.5
 
 
 def find_source(classifier: Classifier, flags: Flags) -> Source:
@@ -110,10 +105,7 @@ def find_inherited_pixels(scene: Scene, asked: Mask, earlier: Sequence[TrainingS
         bands = used if scene.shape[2] == len(used) else scene.usable_bands
         if own is not None:
             found[own[:, 0], own[:, 1]] = True
-        if min(BAND_GROUPS, bands.sum()) != origin.signatures.shape[1]:
-            for part in origin.list_parts():
-                found |= find_by_ground(scene, asked, part.training_pixels[:, :2], part.sensor)
-        elif own is None or origin.scenes:
+        if own is None or origin.scenes:
             found |= find_training_pixels(scene, bands, asked, origin)
     return found & asked
 
@@ -160,31 +152,15 @@ def match_class_ids(scene: Scene, classifier: Classifier) -> Scene:
             f"knows only ids {list(classifier.class_ids)}, so nothing links them. Add a column "
             "with each class's id."
         )
-    by_name = {name.casefold(): key for key, name in known.items()}
+    by_name = {fold_name(name): key for key, name in known.items()}
     spare = max(*classifier.class_ids, *known, *scene.class_names, int(scene.labels.max())) + 1
     moves = {
-        key: by_name.get(name.casefold(), spare + offset if key in known else key)
+        key: by_name.get(fold_name(name), spare + offset if key in known else key)
         for offset, (key, name) in enumerate(scene.class_names.items())
     }
     if all(old == new for old, new in moves.items()) or len(by_name) < len(known):
         return replace(scene, class_names=scene.class_names | known)
     notice("The labels' classes differ from the run's, so they are matched by name.")
-    labels = np.array(scene.labels, np.int64)
-    for old, new in moves.items():
-        labels[scene.labels == old] = new
+    labels = renumber(scene.labels, {key: key for key in np.unique(scene.labels).tolist()} | moves)
     names = {moves[key]: name for key, name in scene.class_names.items()} | known
     return replace(scene, labels=labels, class_names=names)
-
-
-def require_same_numbering(test: Score, classifier: Classifier) -> None:
-    """Refuse labels of bare ids that plainly are not the ids which the run gave to its names."""
-    confusion = np.array(test["confusion"])
-    shares = confusion / confusion.sum(axis=1, keepdims=True).clip(min=1)
-    best = shares[linear_sum_assignment(shares, maximize=True)]
-    if best.sum() > shares.trace() + _MIXED_UP:
-        numbering = ", ".join(f"{key} {name}" for key, name in classifier.class_names.items())
-        raise InputError(
-            "The labels give only class ids, and they do not fit those that the run made up for "
-            f"its class names ({numbering}). Add the names to the labels, renumber them so, or "
-            "train again from labels that hold your ids."
-        )

@@ -106,24 +106,34 @@ def reproject(points: Points, source: Any, target: Any) -> Points:
         return np.full_like(points, np.inf)
 
 
+def project_pixels(pixels: NDArray[Any], grid: Scene, other: Scene) -> Points:
+    """Return (n, 2) positions column, row on one map grid as those on another."""
+    return to_pixels(apply_transform(grid.transform or (), pixels), grid.crs, other, grid.source)
+
+
 def may_overlap(first: Scene, second: Scene) -> bool:
     """Say whether both are on a map, with outlines that are not plainly apart."""
     if not (first.crs and first.transform and second.crs and second.transform):
         return False
     lattice = np.mgrid[0:1:9j, 0:1:9j].reshape(2, -1).T * first.shape[1::-1]
-    pixels = to_pixels(apply_transform(first.transform, lattice), first.crs, second, first.source)
-    return bool(
-        (pixels.max(axis=0) > -1).all()
-        and (pixels.min(axis=0) < np.add(second.shape[1::-1], 1)).all()
-    )
+    pixels = project_pixels(lattice, first, second)
+    starts_before_end = pixels.min(axis=0) < np.add(second.shape[1::-1], 1)
+    return bool(starts_before_end.all() and (pixels.max(axis=0) > -1).all())
+
+
+def is_same_grid(first: Scene, second: Scene) -> bool:
+    """Say whether the pixels of two maps coincide, whatever their extents and orientations."""
+    corners = project_pixels(np.array([(0, 0), (1, 0), (0, 1)]), first, second)
+    if not np.allclose(corners, corners.round(), rtol=0, atol=0.01):
+        return False
+    return bool(np.isfinite(corners).all() and np.abs(corners[1:] - corners[0]).sum().round() == 2)
 
 
 def find_shared_ground(pixels: NDArray[Any], grid: Scene, other: Scene) -> NDArray[np.bool_]:
     """Mark the pixels of ``other`` that share ground with a grid's (n, 2) rows and columns."""
 
     def project(places: Points) -> Points:
-        ground = apply_transform(grid.transform or (), places[:, ::-1])
-        return to_pixels(ground, grid.crs, other, grid.source)[:, ::-1]
+        return project_pixels(places[:, ::-1], grid, other)[:, ::-1]
 
     marked, centres = np.zeros(other.shape[:2], bool), project(pixels + 0.5)
     sides = project(pixels[0] + 0.5 + np.eye(2)) - centres[0]

@@ -33,6 +33,15 @@ def bounding_block(block: Block, mask: NDArray[np.bool_]) -> Block | None:
     return slice(int(rows.min()), int(rows.max()) + 1), slice(int(cols.min()), int(cols.max()) + 1)
 
 
+def keep_valid(scene: Scene, mask: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """Return the mask without the pixels that have no data."""
+    valid = mask.copy()
+    for rows in scene.strips():
+        if block := bounding_block((rows, slice(0, scene.shape[1])), mask):
+            valid[block][mask[block]] = scene.valid(scene.read(*block)[mask[block]])
+    return valid
+
+
 def as_values(scene: Scene, stored: NDArray[Any]) -> NDArray[np.float32]:
     """Return stored values as float32, with NaN in every band of a pixel without data."""
     with np.errstate(over="ignore"):  # A float64 no-data value may lie beyond float32.

@@ -1,7 +1,7 @@
 """From ``--data`` to a scene or a set of images."""
 
 import glob
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,8 @@ from capsule_zoo.scenes.io.reader import ReadOptions
 from capsule_zoo.scenes.labels.joining import join_labels
 from capsule_zoo.scenes.opening import dataset_name, load_dataset, open_scene
 from capsule_zoo.scenes.scene import Scene
+from capsule_zoo.scenes.splits.pixels import divide_scenes
+from capsule_zoo.scenes.splits.sheets import Sheet
 from capsule_zoo.sources.memory import IN_MEMORY
 from capsule_zoo.sources.several import list_labels, list_scenes, name_scenes, pair_labels
 
@@ -66,6 +68,20 @@ class DataSettings(ReadOptions):
             added = open_scene(source, options, known=scene.class_names, **how)
             scene = join_labels(name_paths(files[:index]), scene, files[index], added)
         return scene
+
+    def divide_scenes(self, sheets: Sequence[Sheet], seed: int, window: int) -> str:
+        """Give each sheet its split, and return the name of that."""
+        name = self.split or "random:10%"
+        divide_scenes(
+            name,
+            sheets,
+            seed=seed,
+            window=window,
+            validation=self.validation,
+            buffer=self.buffer,
+            options=self.read_options,
+        )
+        return name
 
     def expanded(self) -> "DataSettings":
         """Return a copy that names each scene and label file; a tuple means several."""
@@ -136,13 +152,9 @@ class Source:
         return isinstance(self.settings.source, tuple)
 
     def list_scenes(self) -> dict[str, DataSettings]:
-        """Return the settings of each scene by its name."""
+        """Return the settings of each of several scenes by its name."""
         settings, scenes = self.settings, list_paths(self.settings.source)
-        labels = (
-            pair_labels(scenes, list_paths(settings.labels))
-            if self.is_several
-            else [settings.labels]
-        )
+        labels = pair_labels(scenes, list_paths(settings.labels))
         each = zip(name_scenes(scenes), scenes, labels, strict=True)
         return {name: replace(settings, source=scene, labels=own) for name, scene, own in each}
 

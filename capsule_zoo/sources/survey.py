@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from capsule_zoo._base.errors import InputError, each_notice_once, notice, witho
 from capsule_zoo._base.files import name_paths, user_path
 from capsule_zoo.scenes.georeference import is_same_crs
 from capsule_zoo.scenes.io.reader import ReadOptions
-from capsule_zoo.scenes.labels.classes import NoOverlapError
+from capsule_zoo.scenes.labels.classes import NoOverlapError, check_ids
 from capsule_zoo.scenes.labels.finding import open_labels
 from capsule_zoo.scenes.labels.joining import give_classes, list_classes, number_alike, renumber
 from capsule_zoo.scenes.splits.sheets import Sheet
@@ -23,13 +24,21 @@ _NOTHING = "(?!)"
 _RARE_SYSTEM = "EPSG:3031"
 
 
+def list_sheets(source: Source, bands: int) -> list[Sheet]:
+    """Return a sheet without labels for each scene."""
+    sheets = []
+    for name, settings in source.list_scenes().items():
+        reopen = partial(settings.open_scene, str(settings.source), with_labels=False, bands=bands)
+        sheets.append(Sheet(reopen(), name, reopen))
+    return sheets
+
+
 def survey_scenes(source: Source, bands: int | None = None) -> list[Sheet]:
     """Return a sheet for each scene, with the classes of all numbered alike."""
-    labels = source.settings.labels
-    shared = labels if source.is_several and isinstance(labels, str) else None
-    sheets, files, scenes = [], [], source.list_scenes()
+    shared = source.settings.labels if isinstance(source.settings.labels, str) else None
+    sheets, files = [], {}
     with each_notice_once(), without_notices(_PARTLY_OUTSIDE if shared else _NOTHING):
-        for name, settings in scenes.items():
+        for name, settings in source.list_scenes().items():
             path = str(settings.source)
             opening = partial(settings.open_scene, path)
             try:
@@ -42,21 +51,22 @@ def survey_scenes(source: Source, bands: int | None = None) -> list[Sheet]:
                 notice(f"{path}: has no labels, so it is neither trained nor tested on.")
                 scene = replace(scene, labels=None, class_names={}, class_colours={})
             reopen = partial(opening, with_labels=False, bands=scene.shape[2])
-            sheets.append(Sheet(name, scene, reopen))
+            sheets.append(Sheet(scene, name, reopen))
             if scene.labels is not None:
-                files.append(
-                    (sheets[-1], (name_paths(settings.labels or path), list_classes(scene)))
-                )
+                files[sheets[-1]] = name_paths(settings.labels or path), list_classes(scene)
     if not files:
         raise InputError(
             f"{shared or source.settings.title}: no scene has any labels. Pass --labels once for "
             "all, or once for each; --labels-crs names their coordinate system."
         )
     if shared:
-        _require_placed(shared, files[0][0], sheets, source.settings.read_options)
-    classes, moves = number_alike([file for _, file in files])
-    for (sheet, _), move in zip(files, moves, strict=True):
-        sheet.labels = renumber(sheet.labels, move)
+        _require_placed(shared, next(iter(files)), sheets, source.settings.read_options)
+    classes, moves = number_alike(list(files.values()))
+    # In a scene that lies wholly on a background such as 255, nothing shows that it is one.
+    kept = check_ids(Path(shared or source.settings.title), classes.ids, classes.names)
+    for sheet, move in zip(files, moves, strict=True):
+        labels = renumber(sheet.labels, move)
+        sheet.labels = labels * np.isin(labels, kept)
     for sheet in sheets:
         sheet.grid = give_classes(sheet.grid, classes)
     return sheets

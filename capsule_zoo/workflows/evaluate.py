@@ -13,13 +13,13 @@ from capsule_zoo.reports.accuracy import list_report_outputs, write_accuracy_rep
 from capsule_zoo.runs.classifier import Job, SceneClassifier
 from capsule_zoo.runs.reopening import Flags
 from capsule_zoo.runs.saved import load
-from capsule_zoo.runs.tasks import reopen_for_test
+from capsule_zoo.runs.tasks import find_task_class
 from capsule_zoo.scenes.io.reader import ReadOptions
 from capsule_zoo.scenes.labels.columns import list_designs
-from capsule_zoo.scenes.labels.points import open_points
+from capsule_zoo.scenes.labels.points import PointFile, open_points
 from capsule_zoo.sources.several import list_labels
 from capsule_zoo.training.world import World, choose_device
-from capsule_zoo.workflows.assess import count_agreement, estimate_from_sample
+from capsule_zoo.workflows.assess import assess_map, place_training_pixels
 from capsule_zoo.workflows.class_maps import is_map, open_map, refuse_nodata
 
 _READING_LABELS = ("labels", "labels_key", "index_base", "labels_crs")
@@ -36,6 +36,7 @@ def evaluate(
     refiner: Spec | None = None,
     allow_unfamiliar: bool = False,
     assume_unseen: bool = False,
+    same_ids: bool = False,
     force: bool = False,
     device: str = "auto",
     backend: str = "auto",
@@ -55,6 +56,7 @@ def evaluate(
         nodata: A raster's value that means no data, if the file does not declare it.
         allow_unfamiliar: Score a scene even if its spectra lie far from the training scene's.
         assume_unseen: Do not look for training samples in ``data``.
+        same_ids: Do not check that labels with bare ids number the classes as the map does.
         force: Replace an earlier ``report``.
         flags: Options that say how data is read, such as ``labels`` and ``data_dir``.
     """
@@ -72,28 +74,23 @@ def evaluate(
         mapper = classifier if isinstance(classifier, SceneClassifier) else None
         points = open_points(labels, options) if labels and classifier is mapper else None
         kind = choose_design(labels or run, points, design)
-        if points and kind:
-            with open_map(run, nodata, progress, mapping) as classes:
-                sought = None if assume_unseen and data else cube
-                result = estimate_from_sample(classes, points, kind, mapper, sought)
-        elif classifier is not None:
+        if classifier is not None and kind is None:
             refuse_nodata(run, nodata)
             chosen = resolve("refiner", refiner).build() if refiner is not None else None
             world = World(choose_device(device))
-            job = Job(classifier, world, progress, chosen, allow_unfamiliar, assume_unseen)
-            if points and not options.labels_key:
-                flags["labels_key"] = find_truth_column(points)
-            result = _test_run(run, job, {"data": data, **flags})
-            if points and "uncertain" in list_designs(points.attributes):
-                # They were picked where one model is weakest, so they would flatter any other.
-                result = {k: v for k, v in result.items() if k not in ("baselines", "leakage")}
-        elif labels is not None:
-            with open_map(run, nodata, progress, mapping) as classes:
-                result = count_agreement(classes, labels, points, options)
+            trust = {"assume_unseen": assume_unseen, "same_ids": same_ids}
+            job = Job(classifier, world, progress, chosen, allow_unfamiliar, **trust)
+            result = _test_run(run, job, {"data": data, **flags}, points)
+        elif labels is None:
+            raise InputError(f"{run}: is no run. If it is a map, pass its truth to --labels.")
         else:
-            raise InputError(
-                f"{run}: is no run. If it is a map, pass its true classes to --labels."
-            )
+            # A run that kept the user's own ids has given no cause for doubt.
+            check_ids = not same_ids and (mapper is None or mapper.origin.ids_from_names)
+            with open_map(run, nodata, progress, mapping) as classes:
+                trained = None
+                if mapper and not (assume_unseen and data):
+                    trained = place_training_pixels(mapper, cube, classes.grid)
+                result = assess_map(classes, labels, points, options, kind, trained, check_ids)
         if files:
             result = {"labels": ", ".join(map(str, files)), **result}
         if page is not None:
@@ -101,14 +98,21 @@ def evaluate(
     return result
 
 
-def _test_run(run: StrPath, job: Job[Any], flags: Flags) -> dict[str, Any]:
+def _test_run(
+    run: StrPath, job: Job[Any], flags: Flags, points: PointFile | None
+) -> dict[str, Any]:
     """Score the labelled samples that the run never learned from."""
-    task = reopen_for_test(run, job, flags)
-    findings = task.score(job)
+    if points and not flags.get("labels_key"):
+        flags = {**flags, "labels_key": find_truth_column(points)}
+    source, findings = find_task_class(job.classifier).test(run, job, flags)
     if findings.metrics["test"] is None:
         raise InputError(
-            f"{run}: there is nothing to test on in {task.data.source}, as no labelled sample both "
+            f"{run}: there is nothing to test on in {source}, as no labelled sample both "
             "has data and was held out of training. Pass other labelled data to --data or --labels."
         )
-    names = {"model": job.classifier.config["model"]["name"], "data": task.data.source}
+    if points and "uncertain" in list_designs(points.attributes):
+        # They were picked where one model is weakest, so they would flatter any other.
+        findings.metrics.pop("baselines", None)
+        findings.metrics.pop("leakage", None)
+    names = {"model": job.classifier.config["model"]["name"], "data": source}
     return names | findings.metrics | {"left_out": findings.left_out}

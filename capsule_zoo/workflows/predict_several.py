@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from capsule_zoo._base.errors import InputError
-from capsule_zoo._base.files import StrPath, claim_outputs, user_path
+from capsule_zoo._base.files import claim_outputs
 from capsule_zoo.maps.writers import SUFFIXES
-from capsule_zoo.runs.tasks.scenes import SceneTask
+from capsule_zoo.runs.layers import list_layer_outputs
 from capsule_zoo.training.launch import is_main_process
 
 NAME = "{name}"
@@ -16,7 +16,7 @@ NAME = "{name}"
 def predict_each(
     predict: Callable[..., dict[str, Any]],
     scenes: Mapping[str, str],
-    outputs: Mapping[str, StrPath | None],
+    outputs: Mapping[str, Path],
     *,
     force: bool,
     inputs: Sequence[Path],
@@ -25,15 +25,14 @@ def predict_each(
 
     ``outputs`` are its arguments that name files: here a folder, or a name with ``{name}`` in it.
     """
-    given = {key: path for key, path in outputs.items() if path is not None}
-    files = {name: {k: _name_file(k, path, name) for k, path in given.items()} for name in scenes}
+    files = {name: {k: _name_file(k, path, name) for k, path in outputs.items()} for name in scenes}
     every = [path.resolve() for own in files.values() for path in own.values()]
     if len(set(every)) < len(every):
         raise InputError(f"{outputs['out']}: two outputs would share a file. Name them apart.")
     for own in files.values() if is_main_process() else ():
         # So that no map is made before a later one turns out to be in the way.
         layers = {key: path for key, path in own.items() if key != "out"}
-        with claim_outputs(SceneTask.list_outputs(own["out"], layers), force=force, inputs=inputs):
+        with claim_outputs(list_layer_outputs(own["out"], layers), force=force, inputs=inputs):
             pass
     maps, refusals = [], []
     for name, scene in scenes.items():
@@ -48,13 +47,12 @@ def predict_each(
     return {"maps": maps} if is_main_process() else {}
 
 
-def _name_file(option: str, given: StrPath, name: str) -> Path:
-    path = user_path(given)
+def _name_file(option: str, path: Path, name: str) -> Path:
     if NAME in str(path):
         return Path(str(path).replace(NAME, name))
     if path.suffix.lower() in SUFFIXES and not path.is_dir():
         raise InputError(
-            f"{given}: is one file, and there are several scenes. Pass one scene to --data or, to "
+            f"{path}: is one file, and there are several scenes. Pass one scene to --data or, to "
             f"predict them all, give --{option} a folder or a name like 'maps/{NAME}{path.suffix}'."
         )
     return path / (f"{name}.tif" if option == "out" else f"{name}-{option}.tif")

@@ -1,10 +1,10 @@
 """``sample --uncertain``: points for the user to label, for the next training."""
 
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from capsule_zoo._base.errors import InputError, notice, without_notices
 from capsule_zoo._base.files import StrPath, claim_outputs, list_paths, user_path
@@ -12,9 +12,8 @@ from capsule_zoo._base.progress import Progress
 from capsule_zoo.runs.classifier import Job, SceneClassifier
 from capsule_zoo.runs.folder import LABELS
 from capsule_zoo.runs.mapping import as_trained, network_tiles, require_gauge
-from capsule_zoo.runs.reopening import Flags
 from capsule_zoo.runs.saved import load, model_file
-from capsule_zoo.runs.tasks.scenes import SceneTask
+from capsule_zoo.runs.tasks.reopened_scene import ReopenedScene
 from capsule_zoo.scenes.io.reader import ReadOptions
 from capsule_zoo.scenes.labels.finding import find_siblings, open_labels
 from capsule_zoo.scenes.labels.points import list_point_outputs, write_points
@@ -26,12 +25,12 @@ from capsule_zoo.workflows.class_maps import is_map
 def propose_points(
     run: StrPath,
     count: int,
-    *,
-    out: StrPath,
+    out: Path,
     within: StrPath | None,
     seed: int,
     force: bool,
     progress: Progress,
+    *,
     allow_unfamiliar: bool = False,
     device: str = "auto",
     backend: str = "auto",
@@ -44,10 +43,15 @@ def propose_points(
     if not isinstance(classifier, SceneClassifier):
         raise InputError(f"{run}: --uncertain needs a run that was trained on a scene. Pass one.")
     require_gauge(classifier, "--uncertain")
-    out = user_path(out)
     with claim_outputs(list_point_outputs(out), force=force):
-        task = SceneTask.reopen(classifier, flags)
-        allowed = ~_find_labelled(task, run, classifier, flags)
+        task = ReopenedScene.reopen(classifier, flags)
+        is_own = task.was_learned_by(classifier)
+        if is_own:
+            allowed = task.restore_split(run, classifier).labels <= 0
+        else:
+            allowed = np.ones(task.data.shape[:2], bool)
+            with suppress(InputError), without_notices():  # Another scene need have no labels.
+                allowed = ReopenedScene.reopen(classifier, flags, with_labels=True).labels <= 0
         if within is not None:
             allowed &= open_labels(user_path(within)).read(task.data, ReadOptions()).ids > 0
         scene = as_trained(classifier, task.data, familiar_only=not allow_unfamiliar)
@@ -69,7 +73,7 @@ def propose_points(
         "points": len(chosen.places),
         "confidence": float(chosen.confidence.mean()),
         "unknown": int((chosen.novelty > 1).sum()),
-        "labels": _list_first_labels(run, classifier) if task.was_learned_by(classifier) else [],
+        "labels": _list_first_labels(run, classifier) if is_own else [],
     }
 
 
@@ -84,14 +88,3 @@ def _list_first_labels(run: StrPath, classifier: SceneClassifier) -> list[str]:
     if cube.is_file() and not data["split"].lower().startswith("mask:"):
         return [str([*find_siblings(cube), cube][0])]
     return [str(model_file(run).with_name(LABELS))]
-
-
-def _find_labelled(
-    task: SceneTask, run: StrPath, classifier: SceneClassifier, flags: Flags
-) -> NDArray[np.bool_]:
-    """Mark every pixel that the run had a label for, on any side; in another scene, its own."""
-    if task.was_learned_by(classifier):
-        return np.asarray(task.restore_split(run, classifier).labels > 0)
-    with suppress(InputError), without_notices():
-        return np.asarray(SceneTask.reopen(classifier, flags, with_labels=True).labels > 0)
-    return np.zeros(task.data.shape[:2], bool)

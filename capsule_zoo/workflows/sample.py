@@ -60,13 +60,8 @@ def sample(
         others |= {"nodata": nodata, "refiner": mapping.pop("refiner", None)}
         for name in (name for name, value in others.items() if value is not None):
             raise InputError(f"--{name.replace('_', '-')} does not go with --uncertain. Drop one.")
-        how: dict[str, Any] = {
-            "out": out or "uncertain.gpkg",
-            "seed": seed,
-            "force": force,
-            "progress": progress,
-        }
-        return propose_points(run, uncertain, within=within, data=data, **how, **mapping)
+        out, mapping["data"] = user_path(out or "uncertain.gpkg"), data
+        return propose_points(run, uncertain, out, within, seed, force, progress, **mapping)
     if within is not None:
         raise InputError("--within is for --uncertain: a random sample covers the whole map.")
     out = user_path(out or "sample.gpkg")

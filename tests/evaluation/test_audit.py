@@ -13,8 +13,7 @@ from capsule_zoo.evaluation import baselines
 from capsule_zoo.evaluation.audit import audit
 from capsule_zoo.scenes import open_scene
 from capsule_zoo.scenes.features.outliers import Fences
-from capsule_zoo.scenes.splits.split import make_split
-from support.scenes import make_scene
+from support.scenes import make_scene, make_split
 
 
 def audited(scene, spec, *, predicted=None, window=3, inductive=False, **options):

@@ -6,8 +6,7 @@ from scipy.io import savemat
 
 from capsule_zoo._base.errors import InputError
 from capsule_zoo.scenes.splits.masks import save_split
-from capsule_zoo.scenes.splits.split import make_split
-from support.scenes import make_scene, write_scene
+from support.scenes import make_scene, make_split, write_scene
 
 SCENE = make_scene()
 LABELLED = SCENE.labels > 0

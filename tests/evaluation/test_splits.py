@@ -11,8 +11,8 @@ from capsule_zoo._base.errors import InputError
 from capsule_zoo.scenes import open_scene
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.splits.spatial import near
-from capsule_zoo.scenes.splits.split import make_split, parse_split, split_images
-from support.scenes import make_scene
+from capsule_zoo.scenes.splits.split import parse_split, split_images
+from support.scenes import make_scene, make_split
 
 SEEDS = st.integers(0, 2**32 - 1)
 

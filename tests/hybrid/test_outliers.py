@@ -8,10 +8,9 @@ import torch
 
 import capsule_zoo as cz
 from capsule_zoo.estimator.layouts import ImageLayout
-from capsule_zoo.evaluation.baselines import spectral_baselines
+from capsule_zoo.evaluation.baselines import Baselines
 from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
 from capsule_zoo.scenes.features.spectra import draw_sample
-from capsule_zoo.scenes.transfer.training_scene import measure_covariance
 from capsule_zoo_plugins.refiner.random_walker import EdgeMetric
 from support.scenes import make_scene
 
@@ -49,7 +48,7 @@ def test_features_stay_as_they_were_and_the_wild_ones_are_bounded(faulty):
 
 def test_the_band_covariance_stays(faulty):
     found, expected = (
-        measure_covariance(s, TRAIN, inductive=False, seed=0) for s in (faulty, CLEAN)
+        draw_sample(s, TRAIN, False, 0).measure_covariance(s.usable_bands) for s in (faulty, CLEAN)
     )
     np.testing.assert_allclose(found.diagonal(), expected.diagonal(), rtol=0.05)
 
@@ -57,7 +56,13 @@ def test_the_band_covariance_stays(faulty):
 def test_the_svms_stay_right_elsewhere(faulty):
     test = (CLEAN.labels > 0) & ~TRAIN
     test[20] = False
-    found, expected = (spectral_baselines(s, s.labels, TRAIN, test, 0) for s in (faulty, CLEAN))
+
+    def score_baselines(scene):
+        baselines = Baselines(TRAIN.sum(), test.sum(), seed=0)
+        baselines.add(scene, scene.labels, TRAIN, test)
+        return baselines.score({})
+
+    found, expected = score_baselines(faulty), score_baselines(CLEAN)
     for name, result in found.items():
         assert result["overall_accuracy"] > expected[name]["overall_accuracy"] - 0.01
 

@@ -26,6 +26,7 @@ from capsule_zoo.reports.pages.image_figures import lay_out_images
 from capsule_zoo.reports.pages.rendering import Axis, Line, line_chart
 from capsule_zoo.reports.pages.run import write_run_report
 from capsule_zoo.reports.pages.scene_figures import choose_shown_pixels, lay_out_scene
+from capsule_zoo.runs.mapping import SceneMap
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.splits.split import Split
 from capsule_zoo_cli.commands.runs import print_metrics
@@ -44,19 +45,18 @@ def exhibits_of(scene, predicted=None, *, tested=True):
     labelled, even = scene.labels > 0, np.indices(scene.labels.shape).sum(axis=0) % 2 == 0
     test = labelled & even & tested
     predicted = np.maximum(scene.labels, 1) if predicted is None else predicted
+    confidence = np.random.default_rng(0).random(predicted.shape, np.float32)
     return {
         "scene": scene,
         "split": Split(labelled & ~test, np.zeros_like(test), test),
-        "predicted": predicted,
-        "confidence": np.random.default_rng(0).random(predicted.shape, np.float32),
-        "refined": None,
+        "mapped": SceneMap(predicted, confidence, confidence, None, None, None),
     }
 
 
 def page_of(path, run, exhibits):
     scene, test = exhibits["scene"], exhibits["split"].test
     metrics = {k: v for k, v in run.metrics.items() if k not in ("refined", "baselines", "leakage")}
-    found = score(scene.labels[test], exhibits["predicted"][test], scene.class_names)
+    found = score(scene.labels[test], exhibits["mapped"].ids[test], scene.class_names)
     write_run_report(
         path,
         metrics=metrics | {"test": found if test.any() else None},

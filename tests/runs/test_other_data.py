@@ -12,7 +12,7 @@ import capsule_zoo as cz
 from capsule_zoo.images import ImageSet
 from capsule_zoo.runs.classifier import Job
 from capsule_zoo.runs.mapping import as_trained
-from capsule_zoo.runs.tasks.scenes import SceneTask
+from capsule_zoo.runs.tasks.reopened_scene import ReopenedScene
 from capsule_zoo.scenes import Scene, open_scene
 from capsule_zoo.scenes.transfer.recognition import find_by_grain, read_grain
 from capsule_zoo.sources.fingerprints import (
@@ -142,7 +142,8 @@ def test_a_seam_in_a_mosaic_costs_a_few_test_pixels_and_leaks_none(scene_run, tm
     )
     data = write_scene(tmp_path / "mosaic.h5", replace(OWN, cube=cube, labels=labels))
     job = Job(cz.load(scene_run), World("cpu"))
-    tested = SceneTask.reopen_for_test(scene_run, job, {"data": data}).split.test
+    _, findings = ReopenedScene.test(scene_run, job, {"data": data})
+    tested = findings.exhibits["split"].test
     assert not (tested & trained).any()
     assert set(np.nonzero((labels > 0) & ~trained & ~tested)[1]) <= set(range(26, 31))
 

@@ -12,11 +12,21 @@ from capsule_zoo.scenes.features.patches import ScenePatches
 from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
 from capsule_zoo.scenes.labels.classes import LabelMap
 from capsule_zoo.scenes.labels.joining import number_alike
-from capsule_zoo.scenes.splits.several import divide_scenes
+from capsule_zoo.scenes.splits.pixels import divide_scenes
 from capsule_zoo.sources.opening import DataSettings, Source
 from capsule_zoo.sources.several import name_scenes
 from capsule_zoo.sources.survey import survey_scenes
-from support.flights import CRS, CUBE, LABELS, NAMES, WEST, write_line, write_points, write_raster
+from support.flights import (
+    CRS,
+    CUBE,
+    LABELS,
+    NAMES,
+    WEST,
+    cut_line,
+    write_line,
+    write_points,
+    write_raster,
+)
 from support.scenes import make_scene
 
 # UTM zone 16 with another false easting, so that the true overlap is known exactly.
@@ -175,6 +185,25 @@ def test_a_field_that_an_edge_cuts_stays_on_one_side(tmp_path, overlap):
             tested.update(own[sheet.split.test])
         assert not trained & tested
         assert min(len(trained), len(tested)) >= 4
+
+
+def test_a_gap_in_the_data_parts_no_field_of_several_scenes(tmp_path):
+    labels, cube = np.zeros((24, 60), "u1"), cut_line(0, 60)
+    labels[::2, 1:29] = labels[::2, 31:59] = np.tile([1, 2], 6)[:, None]
+    cube[:, [15, 45]] = np.nan
+    tiles = [write_raster(tmp_path / f"{n}.tif", cube[:, n : n + 30], n) for n in (0, 30)]
+    sheets = survey_scenes(resolve(tiles, write_raster(tmp_path / "truth.tif", labels)))
+    divide_scenes("fields:50%", sheets, seed=0, window=5)
+    for split in (sheet.split for sheet in sheets):
+        assert split.test.any()
+        assert not (split.train.any(axis=1) & split.test.any(axis=1)).any()
+
+
+def test_a_background_that_fills_a_whole_scene_is_no_class(lines, tmp_path):
+    labels = np.where(LABELS > 0, LABELS, 255).astype("u1")
+    labels[:, 80:] = 255
+    sheets = survey_scenes(resolve(lines, write_raster(tmp_path / "truth.tif", labels)))
+    assert [sheet.class_ids for sheet in sheets] == [[1, 2, 3]] * 3 + [[]]
 
 
 def test_a_class_that_one_scene_holds_keeps_it_in_training(lines):

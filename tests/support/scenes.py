@@ -4,6 +4,8 @@ import h5py
 import numpy as np
 
 from capsule_zoo.scenes.scene import Scene
+from capsule_zoo.scenes.splits.pixels import divide_scenes
+from capsule_zoo.scenes.splits.sheets import Sheet
 
 
 def make_scene(rows=24, cols=31, bands=20, class_ids=(1, 2, 5, 9), *, noise=40.0, seed=0, **extra):
@@ -31,6 +33,13 @@ def make_scene(rows=24, cols=31, bands=20, class_ids=(1, 2, 5, 9), *, noise=40.0
         "source": "synthetic",
     }
     return Scene(**fields | extra)
+
+
+def make_split(spec, scene, **how):
+    """Return the split of one scene, and the scene with the labels that go with it."""
+    sheet = Sheet(scene)
+    divide_scenes(spec, [sheet], **how)
+    return sheet.split, sheet.open()
 
 
 def write_scene(path, scene=None):

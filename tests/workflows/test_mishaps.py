@@ -30,7 +30,7 @@ class Deaf(cz.Squash):
     [
         ("workflows.writing.write_run_report", "report.html"),
         ("maps.figure.save_map_figure", "map.png"),
-        ("runs.tasks.scenes.audit", "audit"),
+        ("evaluation.audit.Auditor.add", "audit"),
     ],
 )
 def test_a_failed_extra_does_not_cost_the_run(scene_file, tmp_path, monkeypatch, step, what):

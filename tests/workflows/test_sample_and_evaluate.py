@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import sqlite3
 import tracemalloc
 from contextlib import closing
@@ -11,6 +12,7 @@ import numpy as np
 import pyogrio
 import pytest
 from rasterio.transform import from_origin
+from scipy.stats import binomtest
 
 import capsule_zoo as cz
 from capsule_zoo.evaluation import class_map
@@ -280,6 +282,38 @@ def test_other_points_give_areas_only_under_a_design_that_fits(cli, land, judge,
         judge([row | {"stratum": i % 2} for i, row in enumerate(rows)], design="stratified")
 
 
+@pytest.mark.parametrize("design", [None, "none"])
+def test_ids_that_are_not_a_rasters_own_are_refused(land, judge, design):
+    ids = {name: key for key, name in NAMES.items()}
+    right = [row | {"class": ids[row["class"]]} for row in land.rows]
+    assert judge(right, design=design) == judge(land.rows, design=design)
+    exchanged = [row | {"class": {1: 2, 2: 1, 3: 3}[row["class"]]} for row in right]
+    with pytest.raises(cz.InputError, match="its [12] lies on the map's [12].*--same-ids"):
+        judge(exchanged, design=design)
+    by_name = [row | {"class": NAMES[row["class"]]} for row in exchanged]
+    assert judge(exchanged, design=design, same_ids=True) == judge(by_name, design=design)
+
+
+def test_a_label_raster_that_counts_from_1_is_refused_by_a_map_that_counts_from_0(land, tmp_path):
+    path = write_map(tmp_path / "map.tif", land.ids - 1, {})
+    with pytest.raises(cz.InputError, match="numbered otherwise"):
+        cz.evaluate(path, labels=write_map(tmp_path / "truth.tif", land.truth.astype("u1"), {}))
+
+
+def test_a_sample_without_an_error_leaves_doubt(cli, land, tmp_path):
+    path, out = write_map(tmp_path / "map.tif", land.truth.astype("u1")), tmp_path / "points.csv"
+    cz.sample(path, out=out, points=150)
+    fill_in(out, land.truth)
+    found = cz.evaluate(path, labels=out)["estimates"]
+    town = found["per_class"][2]
+    wilson = binomtest(50, 50).proportion_ci(method="wilson")
+    assert town["users_accuracy"]["low"] == pytest.approx(wilson.low, abs=1e-5)
+    # A point in the forest stands for six times the ground, and any of those might have been town.
+    assert town["producers_accuracy"]["low"] == pytest.approx(50 / (50 + 6 * 1.96**2))
+    assert 0.9 < found["overall_accuracy"]["low"] < 0.99
+    assert not re.search(r"± 0\.0+\b", cli("evaluate", path, "--labels", out).stdout)
+
+
 def test_a_label_raster_is_matched_by_name_and_is_no_sample(land, tmp_path):
     names = {4 - key: name.upper() for key, name in NAMES.items()}
     labels = write_map(tmp_path / "truth.tif", (4 - land.truth).astype(np.uint8), names)
@@ -366,5 +400,5 @@ def test_typed_ids_are_refused_by_a_run_that_numbers_its_names_otherwise(tmp_pat
     cz.sample(write_raster(tmp_path / "map.tif", LABELS[:, :30].astype("u1")), out=out, nodata=0)
     rows = list(csv.DictReader(out.read_text("utf-8-sig").splitlines()))
     write_rows(out, [row | {"class": row["stratum"]} for row in rows])
-    with pytest.raises(cz.InputError, match="do not fit those that the run made up"):
+    with pytest.raises(cz.InputError, match="seem to be numbered otherwise"):
         cz.evaluate(run, labels=out)

@@ -66,6 +66,12 @@ def test_evaluate_repeats_the_test_and_never_scores_trained_ground(run, flight, 
     assert other["left_out"]["trained_on"] == np.count_nonzero(LABELS[:, np.r_[:30, 45:49]])
 
 
+def test_evaluate_takes_the_new_labels_that_a_runs_scenes_come_with(run, flight, tmp_path):
+    moved = shutil.copy(flight[0][2], tmp_path)
+    write_raster(tmp_path / "east_gt.tif", LABELS[:, 50:70].astype("u1"), 50, names=NAMES)
+    assert cz.evaluate(run, moved)["test"]["samples"] == np.count_nonzero(LABELS[:, 50:70])
+
+
 def test_baselines_too_leave_out_what_an_earlier_run_learned(run, flight, tmp_path):
     lines, labels = flight
     how = {"labels": labels, "init": run, "epochs": 1}

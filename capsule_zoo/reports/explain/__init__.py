@@ -16,7 +16,7 @@ from capsule_zoo.reports.explain.subjects import (
 from capsule_zoo.runs.saved import load
 from capsule_zoo.runs.tasks import find_task_class
 from capsule_zoo.runs.tasks.images import ImageTask
-from capsule_zoo.runs.tasks.scenes import SceneTask
+from capsule_zoo.runs.tasks.reopened_scene import ReopenedScene
 
 FIGURES = {
     "reconstructions": decoding.draw_reconstructions,
@@ -25,7 +25,7 @@ FIGURES = {
     "votes": routing.draw_votes,
     "band-importance": band_importance.draw_band_importance,
 }
-_SUBJECTS: dict[type, Any] = {ImageTask: ImageSubject, SceneTask: SceneSubject}
+_SUBJECTS: dict[type, Any] = {ImageTask: ImageSubject, ReopenedScene: SceneSubject}
 
 
 def open_subject(

@@ -13,6 +13,7 @@ from capsule_zoo.maps.colours import WHITE, hex_colour, paint, palette
 from capsule_zoo.reports.bands import BandAxis, stretch_contrast
 from capsule_zoo.reports.pages.rendering import Line, inline_picture, line_chart
 from capsule_zoo.runs.classifier import SceneClassifier
+from capsule_zoo.runs.mapping import SceneMap
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.splits.masks import Split
 
@@ -28,11 +29,7 @@ def lay_out_scene(
     classifier: SceneClassifier,
     scene: Scene,
     split: Split,
-    predicted: NDArray[Any],
-    confidence: NDArray[Any],
-    refined: NDArray[Any] | None,
-    unknown: NDArray[np.bool_] | None = None,
-    refined_confidence: NDArray[Any] | None = None,
+    mapped: SceneMap,
     overview: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Return what the page shows of a scene. The cube is read once, a strip at a time.
@@ -43,6 +40,7 @@ def lay_out_scene(
     from matplotlib import colormaps
 
     labels, axis = np.asarray(scene.labels), BandAxis(scene)
+    predicted, refined, unknown = mapped.ids, mapped.refined, mapped.unknown
     step = math.ceil(max(labels.shape) / LONGEST_SIDE)
     shown = choose_shown_pixels(labels > 0, step)
     lossy = shown[0].size > _LOSSLESS_PIXELS
@@ -65,12 +63,12 @@ def lay_out_scene(
     pictures = {
         "false_colour": inline_picture(255 * stretch_contrast(channels), lossy=lossy),
         "split": paint_masks(train=split.train, validation=split.validation, test=split.test),
-        "confidence": paint_confidence(confidence),
+        "confidence": paint_confidence(mapped.confidence),
     }
     if unknown is not None:
         pictures["unknown"] = paint_masks(unknown=unknown, familiar=predicted > 0)
-        if refined_confidence is not None:
-            pictures["refined_confidence"] = paint_confidence(refined_confidence)
+        if mapped.refined_confidence is not None:
+            pictures["refined_confidence"] = paint_confidence(mapped.refined_confidence)
     for name, found in {"labels": labels, "predicted": predicted, "refined": refined}.items():
         if found is not None:
             pictures[name] = inline_picture(paint(found[shown], colours))

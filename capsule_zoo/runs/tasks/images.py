@@ -26,7 +26,7 @@ from capsule_zoo.runs.layers import Layers
 from capsule_zoo.runs.reopening import Flags, read_array, reopen_data
 from capsule_zoo.runs.request import RunRequest
 from capsule_zoo.runs.saved import model_file
-from capsule_zoo.runs.tasks.interface import Findings, Recipe, Task, tell_of_inherited
+from capsule_zoo.runs.tasks.interface import Findings, Recipe, ReopenedTask, Task, tell_of_inherited
 from capsule_zoo.scenes.splits.masks import save_split
 from capsule_zoo.scenes.splits.split import split_images
 from capsule_zoo.scenes.splits.stratified import Mask
@@ -45,7 +45,7 @@ class ImageRecipe(Recipe):
 
 
 @dataclass(frozen=True, eq=False)
-class ImageTask(Task[ImageRecipe, ImageClassifier]):
+class ImageTask(Task[ImageRecipe, ImageClassifier], ReopenedTask[ImageClassifier]):
     """A source's own test sets stay whole, and the split then only thins its training set."""
 
     kind = "image"
@@ -172,7 +172,12 @@ class ImageTask(Task[ImageRecipe, ImageClassifier]):
         return cls(data)
 
     @classmethod
-    def reopen_for_test(cls, run: StrPath, job: Job[ImageClassifier], flags: Flags) -> Self:
+    def test(cls, run: StrPath, job: Job[ImageClassifier], flags: Flags) -> tuple[str, Findings]:
+        task = cls._reopen_for_test(run, job, flags)
+        return task.data.source, task.score(job)
+
+    @classmethod
+    def _reopen_for_test(cls, run: StrPath, job: Job[ImageClassifier], flags: Flags) -> Self:
         classifier = job.classifier
         task = cls.reopen(classifier, flags, with_labels=True)
         if task.was_learned_by(classifier):

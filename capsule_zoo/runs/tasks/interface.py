@@ -54,15 +54,14 @@ _NO_SAMPLES = np.zeros(0, bool)
 
 
 @dataclass(frozen=True, eq=False)
-class Task(Protocol[RecipeT, ClassifierT]):
+class Divided(Protocol):
     """Data to classify.
 
     Attributes:
-        split: Masks over its pixels or images, which are empty until it is divided.
+        split: Masks over its parts, which are empty until it is divided.
         split_name: The ``--split`` that made them.
     """
 
-    kind: ClassVar[str]
     data: Scene | ImageData
     _: KW_ONLY
     split: Split = field(default=Split(_NO_SAMPLES, _NO_SAMPLES, _NO_SAMPLES))
@@ -72,6 +71,12 @@ class Task(Protocol[RecipeT, ClassifierT]):
     def sizes(self) -> dict[str, int]:
         """The number of samples on each side."""
         return {side: int(mask.sum()) for side, mask in vars(self.split).items()}
+
+
+class Task(Divided, Protocol[RecipeT, ClassifierT]):
+    """The data of a new run."""
+
+    kind: ClassVar[str]
 
     @property
     def fingerprint(self) -> str:
@@ -114,15 +119,17 @@ class Task(Protocol[RecipeT, ClassifierT]):
     def score(self, job: Job[ClassifierT]) -> Findings:
         """Test on the test side. Every process calls this, and the main one gets the findings."""
 
-    # What is done with a saved run. ``flags`` name the data, or else it is the run's own.
+
+class ReopenedTask(Divided, Protocol[ClassifierT]):
+    """Data for a saved run. ``flags`` name it, or else it is the run's own."""
 
     @classmethod
     def reopen(cls, classifier: ClassifierT, flags: Flags, *, with_labels: bool = False) -> Self:
         """Open data that this classifier can take."""
 
     @classmethod
-    def reopen_for_test(cls, run: StrPath, job: Job[ClassifierT], flags: Flags) -> Self:
-        """Open labelled data, with all that the run never trained on as the test side."""
+    def test(cls, run: StrPath, job: Job[ClassifierT], flags: Flags) -> tuple[str, Findings]:
+        """Score all labelled samples that the run never trained on. Return the data's name too."""
 
     @classmethod
     def reopen_to_sign(cls, run: StrPath, classifier: ClassifierT) -> Self:

@@ -14,7 +14,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from capsule_zoo._base.errors import InputError
 from capsule_zoo._base.files import WRITER, Output, atomic_path, write_text
-from capsule_zoo._base.text import as_spreadsheet_text
 from capsule_zoo.scenes.georeference import (
     LONGITUDE_LATITUDE,
     Points,
@@ -156,10 +155,7 @@ def write_points(
 def _write_table(path: Path, columns: Mapping[str, NDArray[Any]]) -> None:
     text = io.StringIO()
     rows = zip(*(values.tolist() for values in columns.values()), strict=True)
-    writer = csv.writer(text)
-    writer.writerow(columns)
-    for row in rows:
-        writer.writerow(as_spreadsheet_text(c) if isinstance(c, str) else c for c in row)
+    csv.writer(text).writerows([columns, *rows])
     # With the mark, Excel reads the file as UTF-8 and saves it so.
     write_text(path, "\ufeff" + text.getvalue())
 

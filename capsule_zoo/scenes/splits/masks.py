@@ -26,6 +26,15 @@ class Split:
     validation: Mask
     test: Mask
 
+    @classmethod
+    def without_validation(cls, train: Mask, test: Mask) -> "Split":
+        return cls(train, np.zeros_like(train), test)
+
+    @property
+    def known(self) -> Mask:
+        """All that steers the training."""
+        return self.train | self.validation
+
 
 def save_split(path: StrPath, split: Split) -> None:
     """Write the masks as an ``.npz`` that ``--split mask:`` reads."""
@@ -87,7 +96,7 @@ def _stored_masks(path: Path) -> Split | None:
 
 
 def _from_maps(source: str, train: LabelMap, test: LabelMap, scene: Scene) -> tuple[Split, Scene]:
-    split = _checked(Split(train.ids > 0, np.zeros(train.ids.shape, bool), test.ids > 0), source)
+    split = _checked(Split.without_validation(train.ids > 0, test.ids > 0), source)
     if scene.labels is not None and len(np.unique(train.ids[split.train])) == 1:
         return split, scene  # One value marks places; the classes are the scene's.
     for class_id in train.names.keys() & test.names.keys():

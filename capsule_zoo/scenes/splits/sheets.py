@@ -1,4 +1,4 @@
-"""One of several scenes while its cube is closed: its grid, and its labels and split packed."""
+"""A scene while it waits its turn: its grid, and its labels and split packed."""
 
 import zipfile
 import zlib
@@ -17,19 +17,26 @@ from capsule_zoo.scenes.splits.masks import SIDES, Split
 
 
 class Sheet:
-    """Packed, a label map takes kilobytes, so any number of scenes can wait their turn.
+    """Packed, a label map takes kilobytes. Given a way to ``reopen`` the cube, it lets go of that.
 
     Attributes:
         grid: The scene without its values and labels.
+        class_ids: Those that its labels hold.
         counts: For each side, the number of pixels of each class.
     """
 
-    def __init__(self, name: str, scene: Scene, reopen: Callable[[], Scene]) -> None:
-        self.name, self._reopen = name, reopen
+    def __init__(
+        self, scene: Scene, name: str = "", reopen: Callable[[], Scene] | None = None
+    ) -> None:
+        self.name, self._reopen = name, reopen or (lambda: scene)
+        self.adopt(scene)
+
+    def adopt(self, scene: Scene, split: Split | None = None) -> None:
+        """Take the labels and classes that its scene has been given, and a split of them."""
         self.grid = replace(scene, cube=np.broadcast_to(np.uint8(0), scene.shape), labels=None)
         nothing = np.zeros(scene.shape[:2], bool)
         self.labels = nothing if scene.labels is None else scene.labels
-        self.split = Split(nothing, nothing, nothing)
+        self.split = split or Split(nothing, nothing, nothing)
 
     @property
     def labels(self) -> NDArray[Any]:
@@ -38,6 +45,7 @@ class Sheet:
     @labels.setter
     def labels(self, labels: NDArray[Any]) -> None:
         self._labels = zlib.compress(np.ascontiguousarray(labels, np.int32).data)
+        self.class_ids = list(count_classes(labels))
 
     @property
     def split(self) -> Split:
@@ -56,7 +64,14 @@ class Sheet:
     def open(self) -> Scene:
         """Return the scene with these labels. What there was to say of its file has been said."""
         with without_notices():
-            return replace(self.grid, cube=self._reopen().cube, labels=self.labels)
+            cube = self._reopen().cube
+        return replace(self.grid, cube=cube, labels=self.labels if self.class_ids else None)
+
+    def list_known_pixels(self, class_ids: Sequence[int]) -> NDArray[np.int64]:
+        """Return the row, column and class index of each training and validation pixel."""
+        known = self.split.known
+        classes = np.searchsorted(class_ids, self.labels[known])
+        return np.column_stack([np.argwhere(known), classes]).astype(np.int64)
 
     def _unpack(self, packed: bytes, dtype: Any) -> NDArray[Any]:
         return np.frombuffer(zlib.decompress(packed), dtype).reshape(self.grid.shape[:2]).copy()
@@ -69,7 +84,7 @@ def count_classes(labels: NDArray[Any]) -> dict[int, int]:
 
 
 def save_sheets(sheets: Sequence[Sheet], split_path: Path, labels_path: Path) -> None:
-    """Write ``.npz`` files with the arrays ``train-0``, ``labels-0`` and so on, one at a time."""
+    """Write two ``.npz`` files, an array at a time. Several scenes' keys end in ``-0`` and on."""
     for path, keys in ((split_path, SIDES), (labels_path, ("labels",))):
         with (
             atomic_path(path) as temporary,
@@ -77,6 +92,7 @@ def save_sheets(sheets: Sequence[Sheet], split_path: Path, labels_path: Path) ->
         ):
             for index, sheet in enumerate(sheets):
                 arrays = {"labels": sheet.labels, **vars(sheet.split)}
+                suffix = f"-{index}" if len(sheets) > 1 else ""
                 for key in keys:
-                    with archive.open(f"{key}-{index}.npy", "w", force_zip64=True) as file:
+                    with archive.open(f"{key}{suffix}.npy", "w", force_zip64=True) as file:
                         np.save(file, arrays[key])

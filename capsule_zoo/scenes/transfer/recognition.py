@@ -12,13 +12,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.spatial import KDTree
 
-from capsule_zoo.scenes.georeference import find_shared_ground
+from capsule_zoo.scenes.georeference import find_shared_ground, is_same_grid
 from capsule_zoo.scenes.inference import list_tiles
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.splits.stratified import Mask
-from capsule_zoo.scenes.transfer.training_scene import Sensor, TrainingScene
+from capsule_zoo.scenes.transfer.training_scene import TrainingScene
 from capsule_zoo.scenes.windows import bounding_block, read_values
 
 RADIUS = 3
@@ -51,27 +50,21 @@ def sign_pixels(scene: Scene, bands: Mask, pixels: NDArray[Any], share: float = 
 
 
 def find_training_pixels(scene: Scene, bands: Mask, asked: Mask, origin: TrainingScene) -> Mask:
-    """Return the ``asked`` pixels that were trained on, in a scene with the run's bands."""
-    trained = origin.training_pixels[:, :2]
-    if origin.scenes:
-        return _find_in_parts(scene, bands, asked, origin)
-    found = find_by_grain(scene, bands, asked, trained, origin.signatures)
-    return found if found.any() else find_by_ground(scene, asked, trained, origin.sensor)
+    """Return the ``asked`` pixels that were trained on, going by their ground and their grain.
 
-
-def _find_in_parts(scene: Scene, bands: Mask, asked: Mask, origin: TrainingScene) -> Mask:
-    """Flight lines overlap on one grid without being copies, so here all shared ground counts."""
+    On the grid of a run's only scene the grain alone counts, as it tells a copy from another date.
+    Flight lines overlap on one grid without being copies, so for several all shared ground does.
+    """
     found = np.zeros_like(asked)
     for part in (part for part in origin.list_parts() if len(part.training_pixels)):
-        trained, crs, transform = (
-            part.training_pixels[:, :2],
-            part.sensor.crs,
-            part.sensor.transform,
-        )
-        if crs and transform and scene.crs and scene.transform:
-            grid = replace(scene, crs=crs, transform=tuple(transform))
-            found |= find_shared_ground(trained, grid, scene)
-        else:
+        trained, sensor = part.training_pixels[:, :2], part.sensor
+        if sensor.crs and sensor.transform and scene.crs and scene.transform:
+            grid = replace(scene, crs=sensor.crs, transform=tuple(sensor.transform))
+            if origin.scenes or not is_same_grid(grid, scene):
+                found |= find_shared_ground(trained, grid, scene)
+            if origin.scenes:
+                continue
+        if part.signatures.shape[1] == min(BAND_GROUPS, bands.sum()):
             found |= find_by_grain(scene, bands, asked, trained, part.signatures)
     return found & asked
 
@@ -160,35 +153,3 @@ def _number_pixels(pixels: NDArray[Any], shape: tuple[int, ...]) -> NDArray[np.i
 
 def _lie_within(places: NDArray[Any], shape: tuple[int, ...]) -> Mask:
     return np.asarray(((places >= 0) & (places < shape)).all(axis=1))
-
-
-def find_by_ground(scene: Scene, asked: Mask, trained: NDArray[Any], sensor: Sensor) -> Mask:
-    """Return the ``asked`` pixels that share ground with a training pixel on another grid.
-
-    Resampling destroys the grain. On the training grid itself none is returned, as the grain then
-    tells a copy from another date.
-    """
-    found = np.zeros_like(asked)
-    if not (sensor.crs and scene.crs and sensor.transform and scene.transform and asked.any()):
-        return found
-    from rasterio import warp
-
-    own, other = (np.reshape(numbers, (2, 3)) for numbers in (sensor.transform, scene.transform))
-
-    def locate(offset: float) -> NDArray[Any]:
-        points = (trained[:, ::-1] + offset) @ own[:, 1:].T + own[:, 0]
-        points = np.column_stack(warp.transform(sensor.crs, scene.crs, *points.T))
-        return np.asarray(np.linalg.solve(other[:, 1:], (points - other[:, 0]).T).T[:, ::-1] - 0.5)
-
-    try:
-        centres, corners = locate(0.5), locate(0)
-    except Exception:  # GDAL's errors have no public base. The places lie outside the other CRS.
-        return found
-    known = np.isfinite(centres + corners).all(axis=1)
-    half_sides = np.abs(centres - corners)[known]
-    is_aligned = np.allclose(centres, centres.round(), rtol=0, atol=0.01)
-    if not known.any() or (is_aligned and np.allclose(half_sides, 0.5, atol=0.01)):
-        return found
-    gaps, _ = KDTree(centres[known]).query(np.argwhere(asked), p=np.inf)
-    found[asked] = gaps < half_sides.max() + 0.499
-    return found

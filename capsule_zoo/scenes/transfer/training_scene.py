@@ -78,13 +78,6 @@ class TrainingScene:
         return self.training_pixels.tobytes()
 
 
-def measure_covariance(
-    scene: Scene, train_mask: NDArray[np.bool_], inductive: bool, seed: int
-) -> NDArray[np.float32]:
-    """Return the covariance of the stored values that preprocessing is fitted to."""
-    return draw_sample(scene, train_mask, inductive, seed).measure_covariance(scene.usable_bands)
-
-
 def choose_landmarks(scene: Scene, train_mask: NDArray[np.bool_]) -> NDArray[np.float32]:
     """Return spectra that stand for a scene: some at random, and a training pixel of each class."""
     spectra = np.random.default_rng(0).permutation(draw_sample(scene, train_mask, False, 0).spectra)

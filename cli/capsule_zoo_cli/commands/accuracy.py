@@ -97,6 +97,7 @@ def _print_proposal(result: Mapping[str, Any], run: Path) -> None:
     option("--report", "FILE", "Also write the result as an .html page.", Path),
     _NODATA,
     switch("--assume-unseen", "Do not look for training samples in --data."),
+    switch("--same-ids", "The labels' ids are the map's, however badly the two agree."),
     *runs.DATA,
     *runs.CLASSIFYING,
     *shared.OUTPUT,

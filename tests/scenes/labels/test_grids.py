@@ -12,9 +12,8 @@ from capsule_zoo._base import memory
 from capsule_zoo._base.errors import InputError
 from capsule_zoo.scenes import ReadOptions, open_scene
 from capsule_zoo.scenes.georeference import is_same_crs, parse_crs
-from capsule_zoo.scenes.splits.split import make_split
 from support.formats import UTM, on_map, write_tiff
-from support.scenes import make_scene
+from support.scenes import make_scene, make_split
 
 ZONE = "EPSG:32616"
 SCENE = make_scene(11, 14, 5, labels=None, class_names={}, crs=ZONE, transform=UTM.to_gdal())

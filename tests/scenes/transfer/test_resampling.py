@@ -9,8 +9,9 @@ from sklearn.linear_model import LinearRegression
 import capsule_zoo as cz
 from capsule_zoo._base.errors import InputError
 from capsule_zoo.scenes import open_scene
+from capsule_zoo.scenes.features.spectra import draw_sample
 from capsule_zoo.scenes.transfer.resampling import match_bands
-from capsule_zoo.scenes.transfer.training_scene import Sensor, measure_covariance
+from capsule_zoo.scenes.transfer.training_scene import Sensor
 from support.scenes import make_scene, write_scene
 
 TRAINED = make_scene(rows=6, cols=8)
@@ -19,7 +20,7 @@ STORED = TRAINED.read()
 
 def matched(scene, trained=TRAINED):
     everywhere = np.ones(trained.shape[:2], bool)
-    covariance = measure_covariance(trained, everywhere, inductive=False, seed=0)
+    covariance = draw_sample(trained, everywhere, False, 0).measure_covariance(trained.usable_bands)
     return match_bands(scene, Sensor.from_scene(trained), trained.read().mean((0, 1)), covariance)
 
 
