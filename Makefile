@@ -5,6 +5,9 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 BUILT_FROM := pyproject.toml $(wildcard capsule_zoo/*/csrc/* capsule_zoo/*/*/csrc/*)
 
+# Without cached bytecode, each process that the tests start would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-all lint
 
 demo: $(VENV)/.installed

@@ -1,28 +1,46 @@
+"""Fixtures for all tests. Imports are late, as xdist's controller loads this and runs none."""
+
+import functools
+import gc
 import os
 from pathlib import Path
 
 import pytest
-import torch
-from hypothesis import HealthCheck, settings
-from typer.testing import CliRunner
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    max_examples=25,
-    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
-)
-settings.load_profile("seeded")
 
-# Parallel workers already fill the cores, and idle OpenMP threads would spin against each other.
-if "PYTEST_XDIST_WORKER" in os.environ:
-    os.environ["OMP_NUM_THREADS"] = "1"
-    torch.set_num_threads(1)
+def pytest_configure(config):
+    # Parallel workers already fill the cores, and idle threads would spin against each other.
+    # NumPy's BLAS reads this only as it is imported, so the workers must start with it.
+    if config.getoption("numprocesses", None):
+        os.environ["OMP_NUM_THREADS"] = "1"
+    # By default, the collector would go through all of torch's objects every few tests.
+    gc.set_threshold(50_000)
+
+
+def pytest_collection():
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        max_examples=25,
+        suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+    )
+    settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    # Side by side, these files go to one worker, which alone has to start a fork server.
+    forking = {item.path for item in items if "warm_python" in item.fixturenames}
+    items.sort(key=lambda item: item.path not in forking)
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
+    import torch
+
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 
@@ -37,7 +55,35 @@ def _offline(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _seeded():
+    import torch
+
     torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _light_runs():
+    from support.runs import LIGHT, override
+
+    with override(LIGHT):
+        yield
+
+
+@pytest.fixture
+def full_runs():
+    """Runs as users get them, without the savings of ``support.runs.LIGHT``."""
+    from support.runs import FULL, override
+
+    with override(FULL):
+        yield
+
+
+@pytest.fixture
+def warm_python(monkeypatch):
+    """Run Python with torch imported already. The workers of ``--devices`` start that way too."""
+    from support import warm
+
+    monkeypatch.setattr("capsule_zoo.training.launch.subprocess", warm)
+    return warm.run_python
 
 
 @pytest.fixture(scope="session")
@@ -51,6 +97,8 @@ def public_data():
 @pytest.fixture(scope="session")
 def cli():
     """Run the command in this process; the result has exit_code, stdout and stderr."""
+    from typer.testing import CliRunner
+
     from capsule_zoo_cli.main import app
 
     def run(*arguments):
@@ -87,11 +135,16 @@ def image_run(tmp_path_factory):
 
 @pytest.fixture
 def own_registry(monkeypatch):
-    """Forget what a test registers or installs."""
+    """Forget what a test registers."""
     from capsule_zoo import registry
 
     monkeypatch.setattr(registry, "_registered", {})
     monkeypatch.setattr(registry, "_unlisted", {})
-    registry._installed.cache_clear()
-    yield
-    registry._installed.cache_clear()
+
+
+@pytest.fixture
+def own_site(own_registry, monkeypatch):
+    """Forget what a test installs, too."""
+    from capsule_zoo import registry
+
+    monkeypatch.setattr(registry, "_installed", functools.cache(registry._installed.__wrapped__))

@@ -103,7 +103,7 @@ def test_readme_leads_to_every_page():
 
 
 @pytest.mark.exhaustive
-def test_readme_programs_run(tmp_path, monkeypatch):
+def test_readme_programs_run(tmp_path, monkeypatch, full_runs):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
     names = {"__name__": "readme"}

@@ -8,17 +8,19 @@ import pytest
 
 import capsule_zoo as cz
 from capsule_zoo_cli import console
+from support import warm
 from support.runs import COMMAND, QUICK, as_flags
 
 pty = pytest.importorskip("pty")
 
 
-def on_terminal(*words, **environment):
+def on_terminal(*words, start=subprocess.Popen, **environment):
     """Return all that the command writes to a terminal."""
     reader, writer = pty.openpty()
     own = {k: v for k, v in os.environ.items() if k != "NO_COLOR"} | {"TERM": "xterm"} | environment
-    with subprocess.Popen([*COMMAND, *map(str, words)], stdout=writer, stderr=writer, env=own):
-        os.close(writer)
+    screen = os.fdopen(writer, "w")
+    with start([*COMMAND, *map(str, words)], stdout=screen, stderr=screen, env=own):
+        screen.close()
         chunks = []
         try:
             while chunk := os.read(reader, 4096):
@@ -37,8 +39,9 @@ def test_no_color_is_honoured():
     assert red not in plain
 
 
-def test_terminal_shows_progress_with_the_time_left(scene_file, tmp_path):
-    shown = on_terminal("train", "--data", scene_file, "--out", tmp_path, *as_flags(QUICK))
+def test_terminal_shows_progress_with_the_time_left(scene_file, tmp_path, warm_python):
+    words = "train", "--data", scene_file, "--out", tmp_path, *as_flags(QUICK)
+    shown = on_terminal(*words, start=warm.Popen)
     assert all(text in shown for text in ("Training", "━", "left", "OA %"))
 
 

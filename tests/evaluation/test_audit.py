@@ -136,7 +136,7 @@ def test_a_baseline_that_fails_costs_no_other(monkeypatch, caplog):
     assert "random_forest is left out" in caplog.text
 
 
-def test_baselines_on_indian_pines():
+def test_baselines_on_indian_pines(full_runs):
     found, _ = audited(open_scene("indian-pines"), "random:10%", window=25)
     assert accuracies(found) == pytest.approx([97.7, 80.6, 96.3, 74.3, 75], abs=1)
     assert found["leakage"]["verdict"].endswith("--split blocks:50%.")

@@ -48,7 +48,7 @@ def test_config_as_people_save_it_reads_like_a_clean_one(tmp_path, raw):
         ("- 1\n", "no 'name: value'"),
         ("", "no 'name: value'"),
         ("format_version: 99\n", "format version 99.*Upgrade"),
-        ("a: " + "[" * 5000, "YAML"),
+        ("a:\n" + "- " * 1000, "YAML"),
         ("a: &a [*a]\n", "YAML"),
         (
             "a0: &a0 [1]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n in range(1, 12)),

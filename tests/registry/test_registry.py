@@ -45,7 +45,7 @@ BUILT_IN = {
 
 
 @pytest.fixture
-def install(tmp_path, monkeypatch, own_registry):
+def install(tmp_path, monkeypatch, own_site):
     """Lay a distribution with one routing on the path, as pip would."""
     monkeypatch.syspath_prepend(tmp_path)
 

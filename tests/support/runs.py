@@ -1,11 +1,16 @@
 """Runs that take a second, and commands in processes of their own."""
 
+import pkgutil
 import subprocess
 import sys
+from contextlib import contextmanager
 
+import pytest
+from matplotlib.figure import Figure
 from safetensors.torch import load_file
 
 import capsule_zoo as cz
+from capsule_zoo.maps.figure import save_figure
 
 QUICK = {"train.epochs": 3, "train.batch_size": 32, "augment.min_epoch": 256}
 SMALL_IMAGES = {
@@ -15,6 +20,27 @@ SMALL_IMAGES = {
     "train.learning_rate": 0.01,
 }
 COMMAND = (sys.executable, "-m", "capsule_zoo_cli")
+
+
+def _save_blank_figure(path, *_, **__):
+    save_figure(Figure((0.1, 0.1)), path)
+
+
+# These took half of each run on a tiny scene. They are in force unless a test has ``full_runs``.
+LIGHT = {
+    "capsule_zoo.evaluation.baselines.TREES": 3,
+    "capsule_zoo.scenes.features.committee.MOST_PIXELS": 300,
+    "capsule_zoo.maps.figure.save_map_figure": _save_blank_figure,
+}
+FULL = {name: pkgutil.resolve_name(name) for name in LIGHT}
+
+
+@contextmanager
+def override(values):
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in values.items():
+            patch.setattr(name, value)
+        yield
 
 
 def train_quickly(data, out, options=None, **arguments):

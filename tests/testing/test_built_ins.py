@@ -74,7 +74,8 @@ def test_reader(name, tmp_path):
 @pytest.mark.parametrize("name", built_in("dataset"))
 def test_dataset(name, data_dir, monkeypatch):
     monkeypatch.setattr(RemoteFile, "matches", lambda file, path: True)
-    assert outcomes("dataset", name, data=data_dir)["repeatable"] == "passed"
+    dataset = {"name": name, "instances": 2} if name == "synthetic-toys" else name
+    assert outcomes("dataset", dataset, data=data_dir)["repeatable"] == "passed"
 
 
 @pytest.mark.parametrize(

@@ -18,13 +18,20 @@ from support.runs import train_quickly
 from support.scenes import make_scene, write_scene
 
 EXAMPLE = Path(__file__).parents[2] / "plugins" / "example"
+# pip would start two processes to build each package.
+BUILD_WHEELS = """
+import os, sys
+from setuptools import build_meta
+wheels, *packages = sys.argv[1:]
+for package in packages:
+    os.chdir(package)
+    build_meta.build_wheel(wheels)
+"""
 
 
-def run_python(*arguments, **how):
-    command = [sys.executable, "-m", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, **how)
+def run_python(*arguments):
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 @pytest.fixture(scope="module")
@@ -38,27 +45,26 @@ def packages(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def site(packages, tmp_path_factory):
-    target = tmp_path_factory.mktemp("site")
+    target, wheels = tmp_path_factory.mktemp("site"), tmp_path_factory.mktemp("wheels")
+    run_python("-c", BUILD_WHEELS, wheels, *packages[:-1])
+    sources = [*wheels.iterdir(), packages[-1]]
     # Into a target, pip fetches every dependency afresh, so with no index any would be an error.
     offline = ("--no-index", "--no-build-isolation", "--no-cache-dir", "--no-compile")
-    run_python("pip", "--isolated", "install", *offline, "--target", target, *packages)
+    run_python("-m", "pip", "--isolated", "install", *offline, "--target", target, *sources)
     return target
 
 
 @pytest.fixture
-def installed(site, monkeypatch):
+def installed(site, own_site, monkeypatch):
     monkeypatch.syspath_prepend(site)
-    registry._installed.cache_clear()
-    yield
-    monkeypatch.undo()
-    registry._installed.cache_clear()
 
 
-def test_the_tests_of_every_package_pass(packages, site):
+def test_the_tests_of_every_package_pass(packages, site, warm_python):
     environment = os.environ | {"PYTHONPATH": str(site), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     tests = [package / "tests" for package in packages]
-    report = run_python("pytest", "-q", *tests, cwd=packages[0].parent, env=environment)
-    assert "12 passed" in report
+    done = warm_python("-m", "pytest", "-q", *tests, cwd=packages[0].parent, env=environment)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "12 passed" in done.stdout
 
 
 @pytest.mark.parametrize("kind", registry.KINDS)

@@ -16,6 +16,7 @@ from capsule_zoo.training.world import World
 from capsule_zoo.workflows.train import plan_run
 from support.runs import SMALL_IMAGES
 
+SMALL = {"frontend": {"channels": [4], "stride": [2]}, "decoder": {"hidden": [8]}}
 HAS_NEW_SWITCHES = hasattr(cuda.matmul, "fp32_precision")
 
 
@@ -88,7 +89,7 @@ def test_a_gpu_trains_in_deterministic_mode(monkeypatch):
     def note(stage, *_):
         found.update([read()] if stage == "Training" else [])
 
-    plan = make_plan("digits", "original-capsnet", {"frontend": {"channels": [4]}})
+    plan = make_plan("digits", "original-capsnet", SMALL)
     settings = replace(plan.recipe.train, epochs=1, batch_size=1024)
     trainer = loop.Trainer(plan.job.classifier.network, settings, plan.job.world, note)
     trainer.fit(plan.cut_training_set().train)
@@ -118,7 +119,7 @@ def test_the_order_is_drawn_on_the_cpu_whatever_the_device(kind, scene_file):
 
 
 def test_the_backend_is_chosen_under_the_runs_autocast(monkeypatch):
-    plan = make_plan("digits", "original-capsnet", {"train": {"precision": "bf16"}})
+    plan = make_plan("digits", "original-capsnet", SMALL | {"train": {"precision": "bf16"}})
 
     def choose(*given):
         return "torch" if torch.is_autocast_enabled("cpu") else "reference"

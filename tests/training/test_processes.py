@@ -1,6 +1,6 @@
 import json
+import multiprocessing
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -17,21 +17,22 @@ import capsule_zoo as cz
 from capsule_zoo._base.errors import RunError
 from capsule_zoo.training import launch
 from capsule_zoo.training.world import World
+from support import warm
 from support.runs import QUICK, as_flags, train_quickly
 from support.scenes import make_scene, write_scene
 
 
-def run_together(commands, environments):
+def run_together(commands):
     """Return what each process printed; all must succeed."""
     processes = [
         subprocess.Popen(
             [sys.executable, *map(str, command)],
-            env=os.environ | {"OMP_NUM_THREADS": "1"} | environment,
+            env=os.environ | {"OMP_NUM_THREADS": "1"},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
         )
-        for command, environment in zip(commands, environments, strict=True)
+        for command in commands
     ]
     try:
         said = [process.communicate(timeout=500) for process in processes]
@@ -49,10 +50,13 @@ def port():
         return str(probe.getsockname()[1])
 
 
-def test_two_processes_give_the_gradients_and_scores_of_one(tmp_path, port):
-    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-    command = [Path(__file__).with_name("one_step.py"), tmp_path]
-    run_together([command] * 2, [job | {"RANK": rank} for rank in "01"])
+def test_two_processes_give_the_gradients_and_scores_of_one(tmp_path, port, warm_python):
+    job = os.environ | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    command = [sys.executable, Path(__file__).with_name("one_step.py"), tmp_path]
+    streams = {"stdout": sys.__stdout__, "stderr": sys.__stderr__}
+    with warm.Popen(command, env=job | {"RANK": "1"}, **streams) as other:
+        main = warm_python(*command[1:], env=job | {"RANK": "0"})
+    assert (main.returncode, other.poll()) == (0, 0), main.stderr
     together, alone = load_file(tmp_path / "together"), load_file(tmp_path / "alone")
     assert all(tensor.any() for tensor in alone.values())
     for name, expected in alone.items():
@@ -67,7 +71,7 @@ def test_two_torchrun_nodes_finish_one_run(scene_file, tmp_path, port):
         launch = ["-m", "torch.distributed.run", *place.split(), "-m", "capsule_zoo_cli"]
         return [*launch, *train, *as_flags(QUICK)]
 
-    main, other = run_together([node(0), node(1)], [{}, {}])
+    main, other = run_together([node(0), node(1)])
     metrics = json.loads(main)
     assert other == ""
     assert metrics["processes"] == 2
@@ -75,16 +79,15 @@ def test_two_torchrun_nodes_finish_one_run(scene_file, tmp_path, port):
     assert np.sum(metrics["test"]["confusion"]) == np.load(tmp_path / "split.npz")["test"].sum()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="finds the worker through /proc")
+@pytest.mark.usefixtures("warm_python")
 def test_dead_worker_ends_the_job_and_leaves_a_resumable_run(scene_file, tmp_path, monkeypatch):
     aborted = threading.Event()
     monkeypatch.setattr(dist.ProcessGroup, "abort", lambda group: aborted.set())
 
     def kill_worker(stage, done, total, note=""):
         if (stage, done) == ("Training", 11):
-            for child in Path("/proc/thread-self/children").read_text().split():
-                if b"capsule_zoo.training.launch" in Path(f"/proc/{child}/cmdline").read_bytes():
-                    os.kill(int(child), signal.SIGKILL)
+            (worker,) = multiprocessing.active_children()
+            worker.kill()
             assert aborted.wait(20)  # as a step waits for NCCL
 
     with pytest.raises(RunError, match="died.*--resume"):
@@ -114,6 +117,7 @@ def test_a_waiting_worker_ends_with_the_main_process(tmp_path):
 
 
 def test_tiles_shared_out_give_the_same_scores(scene_run, tmp_path):
+    """Without ``warm_python``, so that one worker starts as those of users do."""
     data = write_scene(tmp_path / "wide.h5", make_scene(rows=6, cols=1400))
     stages = []
     for devices in (1, 2):

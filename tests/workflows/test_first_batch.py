@@ -7,6 +7,7 @@ from PIL import Image
 import capsule_zoo as cz
 from capsule_zoo import registry
 from capsule_zoo._base import memory
+from support.images import TINY_CNN
 from support.runs import SMALL_IMAGES
 
 
@@ -42,7 +43,7 @@ def test_a_rate_factor_for_no_parameter_is_refused():
             self.rate_factors["haed.weight"] = 50
 
     with pytest.raises(cz.InputError, match="haed.weight"):
-        cz.train("digits", model=Misspelt, out="run")
+        cz.train("digits", model=Misspelt, frontend=TINY_CNN["frontend"], out="run")
 
 
 def test_batches_beyond_memory_are_refused(monkeypatch, tmp_path):
@@ -59,9 +60,12 @@ def test_batches_beyond_memory_are_refused(monkeypatch, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_large_pictures_get_a_size_that_the_run_keeps(tmp_path):
+@pytest.mark.parametrize("is_small", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
+def test_large_pictures_get_a_size_that_the_run_keeps(tmp_path, monkeypatch, is_small):
+    if is_small:
+        monkeypatch.setattr("capsule_zoo.images.opening._STEP_BYTES", 5 * 10**7)
     write_pictures(tmp_path / "photos", 300)
-    run = cz.train("photos", epochs=1, out="run")
+    run = cz.train("photos", options=SMALL_IMAGES if is_small else {}, epochs=1, out="run")
     model = cz.load(run)
     assert tuple(model.config["data"]["image_size"]) == model.input_shape[1:] < (300, 300)
     assert cz.evaluate(run)["test"] == run.metrics["test"]

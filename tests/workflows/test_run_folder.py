@@ -167,7 +167,12 @@ def test_image_run_evaluates_and_predicts_as_it_tested(image_run, cli, tmp_path)
     assert len((tmp_path / "classes.csv").read_text().splitlines()) > test["samples"]
 
 
-def test_missing_indian_pines_file_means_the_bundled_scene(cli, tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_light", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
+def test_missing_indian_pines_file_means_the_bundled_scene(
+    cli, tmp_path, monkeypatch, request, is_light
+):
+    if not is_light:
+        request.getfixturevalue("full_runs")
     monkeypatch.chdir(tmp_path)
     words = "train --frontend conv3d --data indian_pines.h5 --epochs 1 --json"
     result = cli(*words.split())

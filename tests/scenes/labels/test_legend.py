@@ -75,7 +75,7 @@ def test_a_grey_ramp_is_no_colour_table(tmp_path, scene_file):
 
 
 @pytest.mark.filterwarnings("ignore:.*geotransform")
-def test_a_run_keeps_its_colours_and_predict_takes_others(tmp_path, scene_file):
+def test_a_run_keeps_its_colours_and_predict_takes_others(tmp_path, scene_file, full_runs):
     scene, labels, legend = make_scene(), tmp_path / "labels.tif", tmp_path / "legend.csv"
     with map_writer(labels, scene, [1, 2, 5, 9], {}, colours=COLOURS) as writer:
         writer.write(slice(None), slice(None), scene.labels)

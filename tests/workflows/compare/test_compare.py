@@ -29,14 +29,6 @@ SMALL = {
 }
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _without_pictures():
-    """Drawing each run's map would take most of the time here."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("capsule_zoo.maps.figure.save_map_figure", lambda *_, **__: None)
-        yield
-
-
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     return write_scene(tmp_path_factory.mktemp("data") / "scene.h5", make_scene(noise=900))
@@ -128,6 +120,7 @@ def test_an_interrupted_comparison_resumes_from_any_folder(finished, data, tmp_p
     assert kept.items() <= stamps(tmp_path).items()
 
 
+@pytest.mark.usefixtures("warm_python")
 def test_a_failed_run_loses_no_other_and_is_tried_again(copied, finished, cli, monkeypatch):
     def fail(gradient):
         raise ZeroDivisionError("a | b")
@@ -278,7 +271,7 @@ def test_images_and_a_model_without_capsules(tmp_path):
     assert found == [(1, True), (1, False)]
 
 
-def test_two_processes_share_out_the_runs(copied, finished):
+def test_two_processes_share_out_the_runs(copied, finished, warm_python):
     shutil.rmtree(copied / "routing-uniform")
     own = set()
 
