@@ -19,6 +19,7 @@ from capsule_zoo.kernels import choose_backend, native, trial
 from capsule_zoo.kernels.backends import find_obstacle
 from capsule_zoo.kernels.gaussian import native as gaussian
 from capsule_zoo.kernels.gaussian import trial as gaussian_trial
+from capsule_zoo.kernels.votes import Votes
 
 _PACKAGES = ("torch", "triton", "numpy", "timm", "h5py", "scikit-learn", "rasterio", "onnxruntime")
 _CPU = torch.device("cpu")
@@ -46,7 +47,7 @@ def _ask_auto(device: torch.device) -> str:
     """Return the backend that would train the original CapsNet's routing layer."""
     try:
         poses, weight, _ = trial.random_problem((128, 1152, 10, 16, 8), device, torch.float32)
-        return choose_backend("auto", poses, weight.requires_grad_())
+        return choose_backend("auto", Votes(poses, weight))
     except RuntimeError:  # a GPU that is full or unsupported; its checks say why
         return "none"
 

@@ -3,11 +3,10 @@
 import functools
 import importlib.util
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
@@ -52,23 +51,19 @@ def require_backend(requested: str, device: torch.device) -> None:
         native.instruction_set()  # refuses a misspelt one
 
 
-def choose_backend(
-    requested: str, poses: Tensor, weight: Tensor, votes: Votes | None = None
-) -> str:
-    """Return the backend for one forward call. Only ``auto`` ever gives way to another.
-
-    ``votes`` are those that ``poses`` and ``weight`` outline, if they are not simply their product.
-    """
+def choose_backend(requested: str, votes: Votes) -> str:
+    """Return the backend for one forward call. Only ``auto`` ever gives way to another."""
+    poses = votes.poses
     if requested != "auto":
         require_backend(requested, poses.device)
         if requested in ("native", "triton"):
-            _refuse(requested, _find_call_obstacle(poses, weight))
+            _refuse(requested, _find_call_obstacle(votes))
         if requested == "triton":
-            _refuse(requested, triton_sweep.shape_obstacle(weight.shape))
-            if _can_check(poses, weight):
-                _refuse(requested, _find_triton_fault(*_describe_call(poses, weight, votes)))
+            _refuse(requested, triton_sweep.shape_obstacle(votes.product_shape))
+            if _can_check(votes):
+                _refuse(requested, _find_triton_fault(*_describe_call(votes)))
         return requested
-    if _find_call_obstacle(poses, weight):
+    if _find_call_obstacle(votes):
         return "torch"
     if poses.is_cpu:
         if not native.missing:
@@ -76,7 +71,7 @@ def choose_backend(
         if not torch.compiler.is_compiling():
             _announce_fallback()
     elif poses.device.type == "cuda":
-        return choose_on_gpu(poses, weight, votes)
+        return choose_on_gpu(votes)
     return "torch"
 
 
@@ -85,9 +80,9 @@ def _refuse(backend: str, reason: str) -> None:
         raise InputError(f"The {backend} backend cannot run: {reason}. Use the backend 'auto'.")
 
 
-def _find_call_obstacle(poses: Tensor, weight: Tensor) -> str:
+def _find_call_obstacle(votes: Votes) -> str:
     """Return why a fused kernel cannot serve this particular call, or an empty string."""
-    for dtype in (poses.dtype, weight.dtype):
+    for dtype in (votes.poses.dtype, votes.weight.dtype):
         if dtype not in _FUSED_DTYPES:
             return f"it computes in float32, and was given {dtype}"
     return find_transform_obstacle()
@@ -113,31 +108,29 @@ def _announce_fallback() -> None:
     notice(f"Routing runs on the much slower torch backend, because {native.missing}.")
 
 
-def choose_on_gpu(poses: Tensor, weight: Tensor, votes: Votes | None = None) -> str:
+def choose_on_gpu(votes: Votes) -> str:
     """Return ``triton`` if it serves this shape and passes its self-check, else ``torch``."""
-    if not _HAS_TRITON or triton_sweep.shape_obstacle(weight.shape):
+    if not _HAS_TRITON or triton_sweep.shape_obstacle(votes.product_shape):
         return "torch"
-    if not _can_check(poses, weight) or _find_triton_fault(*_describe_call(poses, weight, votes)):
+    if not _can_check(votes) or _find_triton_fault(*_describe_call(votes)):
         return "torch"
     return "triton"
 
 
-def _can_check(poses: Tensor, weight: Tensor) -> bool:
-    return torch.compiler.is_dynamo_compiling() or is_ordinary(poses, weight)
+def _can_check(votes: Votes) -> bool:
+    return torch.compiler.is_dynamo_compiling() or is_ordinary(votes.poses, votes.weight)
 
 
-def _describe_call(
-    poses: Tensor, weight: Tensor, votes: Votes | None
-) -> tuple[Matrices, Form, torch.device, torch.dtype]:
+def _describe_call(votes: Votes) -> tuple[Matrices, Form, torch.device, torch.dtype]:
     """Return all that the linear and the Gaussian kernels are compiled for."""
-    votes = Votes(poses, weight) if votes is None else votes
-    form = _read_matrices(votes.weight), int(votes.poses.shape[2])
-    dtype = kernel_dtype("triton", votes.dtype, poses.device)
-    return _read_matrices(weight), form, poses.device, dtype
+    form = _read_matrices(votes.weight.shape), int(votes.poses.shape[2])
+    device = votes.poses.device
+    dtype = kernel_dtype("triton", votes.dtype, device)
+    return _read_matrices(votes.product_shape), form, device, dtype
 
 
-def _read_matrices(weight: Tensor) -> Matrices:
-    return int(weight.shape[1]), int(weight.shape[2]), int(weight.shape[3])
+def _read_matrices(weight_shape: Sequence[int]) -> Matrices:
+    return int(weight_shape[1]), int(weight_shape[2]), int(weight_shape[3])
 
 
 def _find_triton_fault(

@@ -48,6 +48,12 @@ class Votes(NamedTuple):
         return self.poses.shape[0] * positions, children, parents, out_dim
 
     @property
+    def product_shape(self) -> tuple[int, int, int, int]:
+        """The shape of the weight that ``as_products`` gives."""
+        _, children, parents, out_dim = self.sizes
+        return children, parents, out_dim, self.poses.shape[2] + (self.shift is not None)
+
+    @property
     def types(self) -> int:
         return self.weight.shape[0] // (1 if self.windows is None else self.windows.shape[1])
 
@@ -73,15 +79,6 @@ class Votes(NamedTuple):
         )
         spread = rearrange(self.weight, "i j k c -> i j 1 c 1 k") * same_row[:, None, :, None]
         return rearrange(spread, "i j r c s k -> i j (r c) (s k)")
-
-    def outlines(self) -> tuple[Tensor, Tensor]:
-        """Return tensors with the shapes and types of unfolded poses and flat transforms."""
-        if self.windows is None and self.shift is None and not self.is_matrix:
-            return self.poses, self.weight
-        rows, children, parents, out_dim = self.sizes
-        in_dim = self.poses.shape[2] + (self.shift is not None)
-        poses = self.poses[:1, :1, :1].expand(rows, children, in_dim)
-        return poses, self.weight[..., :1, :1].expand(children, parents, out_dim, in_dim)
 
     def as_products(self) -> "Votes":
         """Return the same votes with flat transforms and no shift."""

@@ -132,7 +132,8 @@ class ConvCapsules(RoutedLayer):
             return None
         in_capsules, _, out_capsules, out_dim = self.shape
         couplings = positions * in_capsules * out_capsules
-        if self.fusable and choose_backend(self.backend, children.pose, self.weight) == "native":
+        votes = Votes(children.pose, self.weight)
+        if self.fusable and choose_backend(self.backend, votes) == "native":
             return max(1, _COUPLINGS_AT_ONCE // couplings)
         return max(1, _VOTES_AT_ONCE // (couplings * out_dim))
 

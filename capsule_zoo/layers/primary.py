@@ -2,15 +2,15 @@
 
 from typing import Literal
 
-import numpy as np
 from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from capsule_zoo._base.errors import InputError, TooSmallError
+from capsule_zoo._base.errors import InputError
 from capsule_zoo.contracts import Capsules
 from capsule_zoo.convolution import FastConv2d
 from capsule_zoo.functional import squash_and_measure
+from capsule_zoo.layers.windows import Padding, Sizes, Windows
 from capsule_zoo.registry import default_name
 from capsule_zoo.registry.components import Spec, resolve
 
@@ -30,23 +30,21 @@ class PrimaryCapsules(nn.Module):
         in_channels: int,
         types: int = 32,
         dim: int = 8,
-        kernel_size: int | tuple[int, int] = 9,
-        stride: int | tuple[int, int] = 2,
-        padding: int | tuple[int, int] | Literal["same", "valid"] = 0,
-        dilation: int | tuple[int, int] = 1,
+        kernel_size: Sizes = 9,
+        stride: Sizes = 2,
+        padding: Padding = 0,
+        dilation: Sizes = 1,
         *,
         squash: Spec | None = None,
         activation: Literal["length", "sigmoid"] = "length",
         groups: int = 1,
     ) -> None:
         super().__init__()
-        if np.hstack([types, dim, kernel_size, stride, dilation]).min() < 1:
+        if min(types, dim) < 1:
             raise InputError(
-                "The types, dim, kernel size, stride and dilation of primary capsules must be at "
-                f"least 1, but got {types}, {dim}, {kernel_size}, {stride} and {dilation}."
+                f"The types and dim of primary capsules must be at least 1, not {types} and {dim}."
             )
-        if not isinstance(padding, str) and np.min(padding) < 0:
-            raise InputError(f"padding must be at least 0, but got {padding}.")
+        self.windows = Windows(kernel_size, stride, padding, dilation)
         if activation not in ("length", "sigmoid"):
             raise InputError(f"activation must be 'length' or 'sigmoid', but got {activation!r}.")
         self.types, self.dim, self.activation = types, dim, activation
@@ -58,17 +56,7 @@ class PrimaryCapsules(nn.Module):
 
     def output_grid(self, height: int, width: int) -> tuple[int, int]:
         """Return the rows and columns of capsules that a feature map of this size gives."""
-        conv = self.conv
-        if conv.padding == "same":
-            return height, width
-        tall, wide = (d * (k - 1) + 1 for k, d in zip(conv.kernel_size, conv.dilation, strict=True))
-        above, beside = (0, 0) if isinstance(conv.padding, str) else conv.padding
-        spare_rows, spare_cols = height + 2 * above - tall, width + 2 * beside - wide
-        if min(spare_rows, spare_cols) < 0:
-            raise TooSmallError(
-                f"the primary capsules' {tall}x{wide} kernel meets a {height}x{width} feature map"
-            )
-        return spare_rows // conv.stride[0] + 1, spare_cols // conv.stride[1] + 1
+        return self.windows.output_grid(height, width)
 
     def forward(self, features: Tensor) -> Capsules:
         """Return ``(batch, types * rows * cols, dim)`` capsules."""

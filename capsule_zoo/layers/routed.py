@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from capsule_zoo._base.errors import InputError
 from capsule_zoo.contracts import Capsules, Compete, Routed, Routing, RoutingShape
-from capsule_zoo.functional import length, normalise
+from capsule_zoo.functional import length
 from capsule_zoo.kernels import Sweep, choose_backend, require_backend
 from capsule_zoo.kernels.votes import Votes
 from capsule_zoo.layers.scaling import holds_values, keep_length
@@ -93,9 +93,7 @@ class RoutedLayer(nn.Module):
     def _route(self, votes: Votes, inputs: Capsules) -> Routed:
         """``inputs`` are the children as the routing sees them: a row of votes for each."""
         is_fused = self.fusable and self._recording is None
-        backend = "reference"
-        if is_fused:
-            backend = choose_backend(self.backend, *votes.outlines(), votes)
+        backend = choose_backend(self.backend, votes) if is_fused else "reference"
         if not torch.compiler.is_compiling() and self.backend_used != backend:
             self.backend_used = backend
         if backend == "reference":
@@ -123,11 +121,6 @@ class RoutedLayer(nn.Module):
 
     def extra_repr(self) -> str:
         return "{}x{} -> {}x{}".format(*self.shape) + f", backend={self.backend}"
-
-
-def compete_locally(logits: Tensor, leak: bool = False) -> Tensor:
-    """Softmax over the last axis: all the parents that compete are on it."""
-    return normalise(logits, "leaky" if leak else "softmax")
 
 
 class _BarePoses(Capsules):

@@ -14,6 +14,7 @@ import capsule_zoo as cz
 from capsule_zoo.kernels import backends, native, trial, triton_sweep
 from capsule_zoo.kernels.backends import choose_backend
 from capsule_zoo.kernels.gaussian import operators as gaussian
+from capsule_zoo.kernels.votes import Votes
 from support.sweeps import problem
 
 POSES, WEIGHT, TARGETS = problem(3, 5, 3, 7, 4)
@@ -39,8 +40,8 @@ def test_without_a_compiler_auto_uses_torch_and_says_so_once():
 
 
 def test_auto_is_native_on_a_cpu_but_not_for_float64(built):
-    assert choose_backend("auto", POSES, WEIGHT) == "native"
-    assert choose_backend("auto", POSES.double(), WEIGHT.double()) == "torch"
+    assert choose_backend("auto", Votes(POSES, WEIGHT)) == "native"
+    assert choose_backend("auto", Votes(POSES.double(), WEIGHT.double())) == "torch"
 
 
 def test_a_model_that_calibrates_itself_can_be_built_for_triton():
@@ -100,9 +101,12 @@ def test_a_vectorised_jacobian_equals_the_one_taken_row_by_row():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: choose_backend("nativ", POSES, WEIGHT), "Did you mean 'native'"),
-        (lambda: choose_backend("triton", POSES, WEIGHT), "needs a CUDA device"),
-        (lambda: choose_backend("native", POSES.double(), WEIGHT), "was given torch.float64"),
+        (lambda: choose_backend("nativ", Votes(POSES, WEIGHT)), "Did you mean 'native'"),
+        (lambda: choose_backend("triton", Votes(POSES, WEIGHT)), "needs a CUDA device"),
+        (
+            lambda: choose_backend("native", Votes(POSES.double(), WEIGHT)),
+            "was given torch.float64",
+        ),
         (lambda: cz.Sweep(POSES.double(), WEIGHT, "native"), "no float64"),
         (lambda: cz.Sweep(POSES, WEIGHT, "auto"), "not on 'auto'"),
         (lambda: cz.Sweep(POSES[:, 1:], WEIGHT, "native"), r"\(3, 4, 4\).*do not fit"),
@@ -142,13 +146,13 @@ class TestOnAGpu:
         check = mock.Mock(wraps=trial.self_check)
         monkeypatch.setattr(trial, "self_check", check)
         for poses in (POSES, POSES, torch.zeros(40, 5, 4)):
-            assert backends.choose_on_gpu(poses, WEIGHT) == "triton"
+            assert backends.choose_on_gpu(Votes(poses, WEIGHT)) == "triton"
         assert check.call_count == 1
         check.return_value = 0.0
-        backends.choose_on_gpu(POSES, WEIGHT[:, :2])
-        backends.choose_on_gpu(POSES.half(), WEIGHT.half())
+        backends.choose_on_gpu(Votes(POSES, WEIGHT[:, :2]))
+        backends.choose_on_gpu(Votes(POSES.half(), WEIGHT.half()))
         monkeypatch.setattr(backends, "allows_tf32", lambda: True)
-        backends.choose_on_gpu(POSES, WEIGHT)
+        backends.choose_on_gpu(Votes(POSES, WEIGHT))
         assert check.call_count == 4
 
     @pytest.mark.parametrize(
@@ -163,10 +167,10 @@ class TestOnAGpu:
     def test_faulty_kernels_are_left_out_or_refused(self, monkeypatch, caplog, fault, message):
         sound = triton_sweep.gradients
         monkeypatch.setattr(triton_sweep, "gradients", lambda *given: fault(*sound(*given)))
-        assert backends.choose_on_gpu(POSES, WEIGHT) == "torch"
+        assert backends.choose_on_gpu(Votes(POSES, WEIGHT)) == "torch"
         assert "failed their self-check" in caplog.text and message in caplog.text
         with pytest.raises(cz.InputError, match=f"failed their self-check.*{message}"):
-            choose_backend("triton", POSES, WEIGHT)
+            choose_backend("triton", Votes(POSES, WEIGHT))
 
     def test_the_gaussian_kernels_are_checked_in_the_layers_own_form(self, monkeypatch):
         sound = gaussian.native.gradients
@@ -186,7 +190,7 @@ class TestOnAGpu:
         monkeypatch.setattr(triton_sweep, "sum_votes", lambda *given: factor * sound(*given))
 
         def is_triton(poses, weight):
-            return poses.new_full((), backends.choose_on_gpu(poses, weight) == "triton")
+            return poses.new_full((), backends.choose_on_gpu(Votes(poses, weight)) == "triton")
 
         torch.compiler.reset()
         assert torch.compile(is_triton, backend="eager", fullgraph=True)(POSES, WEIGHT) == expected
@@ -194,10 +198,10 @@ class TestOnAGpu:
     def test_the_trial_leaves_the_callers_state_alone(self, caplog):
         state = torch.get_rng_state()
         with torch.inference_mode():
-            backends.choose_on_gpu(POSES, WEIGHT[:, :2])
+            backends.choose_on_gpu(Votes(POSES, WEIGHT[:, :2]))
 
         def block(weight):
-            backends.choose_on_gpu(POSES, weight)
+            backends.choose_on_gpu(Votes(POSES, weight))
             return weight.square().sum()
 
         weight = WEIGHT.clone().requires_grad_()

@@ -232,3 +232,11 @@ def test_bad_curves_and_passes_are_refused():
         Curve("rational", 0)
     with pytest.raises(cz.InputError, match="at least 1 pass"):
         routings(passes=0)[0](*inputs(3, 5, 3, 4, 4))
+
+
+@pytest.mark.parametrize("dim", [8, 16, 5])
+def test_a_samples_result_does_not_depend_on_its_place_in_the_batch(instruction_set, dim):
+    poses, weight, _ = inputs(21, 9, 3, dim, 4)
+    fused, _ = routings()
+    for found, reversed_ in zip(fused(poses, weight), fused(poses.flip(0), weight), strict=True):
+        assert torch.equal(found, reversed_.flip(0))

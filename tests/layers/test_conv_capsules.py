@@ -12,7 +12,6 @@ from capsule_zoo.functional import length
 from capsule_zoo.kernels.votes import Votes
 from capsule_zoo.layers import conv
 from capsule_zoo.layers.agreement import compare_methods
-from capsule_zoo.layers.routed import compete_locally
 from capsule_zoo.layers.windows import Windows
 
 ROUTINGS = cz.list_components("routing")
@@ -28,6 +27,10 @@ def cells_seen(grid, kernel, stride, padding):
     tops, lefts = (range(-padding, side + padding - kernel + 1, stride) for side in grid)
     taps = list(product(range(kernel), repeat=2))
     return [[(top + r, left + c) for r, c in taps] for top, left in product(tops, lefts)]
+
+
+def compete_locally(logits, leak=False):
+    return cz.functional.normalise(logits, "leaky" if leak else "softmax")
 
 
 def compete_by_loops(windows, types):

@@ -3,23 +3,12 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-#include <string.h>
-
 #include "tasks.h"
+
+#include "processor.h"
 
 /* TARGET_SLOTS in operators.py. */
 enum { MAX_PASSES = 4 };
-
-static const Kernels *find_kernels(const char *name) {
-#if defined(__x86_64__)
-    if (!strcmp(name, "avx512") && __builtin_cpu_supports("avx512f") &&
-        __builtin_cpu_supports("avx512dq"))
-        return &avx512_kernels;
-    if (!strcmp(name, "avx2") && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-        return &avx2_kernels;
-#endif
-    return strcmp(name, "portable") ? NULL : &portable_kernels;
-}
 
 /* Only AMD's processors are known to form more products a cycle from bfloat16 than from float32. */
 static bool has_quick_bfloat16(void) {

@@ -36,12 +36,18 @@ INLINE Gain gain_at(Curve curve, vec n) {
     return (Gain){value, (growth - value) * inverse * inverse};
 }
 
-/* Lane n is the dot product of capsule n of a and of b. */
+/* Lane n is the dot product of capsule n of a and of b. Its terms are added in the same order
+ * whatever the `count`, so that a sample's result does not depend on its place in the batch. */
 INLINE vec capsule_dots(const float *a, const float *b, ptrdiff_t count, ptrdiff_t dim) {
-    if (count == LANES && (dim == 8 || dim == 16)) {
+    if (dim == 8 || dim == 16) {
         vec products[16];
-        UNROLL FOR(n, dim) products[n] = load(a + n * LANES) * load(b + n * LANES);
-        return fold(products, (int)dim);
+        if (count == LANES) {
+            UNROLL FOR(n, dim) products[n] = load(a + n * LANES) * load(b + n * LANES);
+        } else {
+            FOR(n, dim) products[n] = ZERO;
+            FOR(n, count * dim) products[n / LANES][n % LANES] = a[n] * b[n];
+        }
+        return dim == 8 ? fold(products, 8) : fold(products, 16);
     }
     float dots[LANES] = {0};
     FOR(n, count) FOR(d, dim) dots[n] += a[n * dim + d] * b[n * dim + d];

@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from capsule_zoo.contracts import Capsules, Routed
 from capsule_zoo.functional import length
 from capsule_zoo.kernels.backends import find_obstacle
+from capsule_zoo.kernels.votes import Votes
 from capsule_zoo.layers.agreement import Results, add_gradients, compare_methods, run_backend
 from capsule_zoo.layers.calibration import calibrate
 from capsule_zoo.layers.conv import ConvCapsules
 from capsule_zoo.layers.dense import DenseCapsules
-from capsule_zoo.layers.routed import compete_locally, has_fast_path
+from capsule_zoo.layers.routed import has_fast_path
 from capsule_zoo.registry.components import resolve
 from capsule_zoo.testing.checks import modules
 from capsule_zoo.testing.checks.modules import require_finite, require_shape
@@ -36,8 +37,9 @@ class RoutingChecks(modules.ModuleChecks):
         return poses / (1 + length(poses, keepdim=True))
 
     def run(self, module: DenseCapsules, inputs: Tensor) -> Results:
-        votes = torch.einsum("ijdk,bik->bijd", module.weight, inputs)
-        out = module.routing(votes, _make_children(inputs), compete_locally)
+        described = Votes(inputs, module.weight)
+        votes = described.compute()
+        out = module.routing(votes, _make_children(inputs), described.compete)
         otherwise = f"forward must return capsule_zoo.Routed, but gave {type(out).__name__}."
         require(isinstance(out, Routed), otherwise)
         batch, child, parent, out_dim = votes.shape

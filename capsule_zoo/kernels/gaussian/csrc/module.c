@@ -11,6 +11,8 @@
 
 #include "problem.h"
 
+#include "../../csrc/processor.h"
+
 /* Entries of votes that are worth waking the other threads for. */
 static const double WORK_FOR_A_TEAM = 1 << 17;
 
@@ -42,17 +44,6 @@ void run_tasks(const Problem *p, void (*task)(void *, ptrdiff_t, ptrdiff_t), voi
     /* Always the whole team: OpenMP would end the spare threads of a smaller one. */
     if (p->threads > 1 && count > 1) p->parallel(take_tasks, &queue, (unsigned)p->threads, 0);
     else take_tasks(&queue);
-}
-
-static const Kernels *find_kernels(const char *name) {
-#if defined(__x86_64__)
-    if (!strcmp(name, "avx512") && __builtin_cpu_supports("avx512f") &&
-        __builtin_cpu_supports("avx512dq"))
-        return &avx512_kernels;
-    if (!strcmp(name, "avx2") && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-        return &avx2_kernels;
-#endif
-    return strcmp(name, "portable") ? NULL : &portable_kernels;
 }
 
 /* Names to (address, bytes). Not Python buffers, since exporting one pins a tensor's size. */
