@@ -94,7 +94,7 @@ def call(kernel: str, *arguments: object) -> None:
         if value is None:
             given[place] = 0, 0
         elif type(value) is not tuple and isinstance(value, Tensor):
-            alive.append(array := _as_floats(value))
+            alive.append(array := as_floats(value))
             given[place] = array.data_ptr(), array.numel()
     getattr(_extension, kernel)(*given)
 
@@ -155,7 +155,7 @@ def _pad(kept: list[Tensor]) -> list[Tensor | None]:
     return [*kept, *[None] * (MAX_PASSES - len(kept))]
 
 
-def _as_floats(tensor: Tensor) -> Tensor:
+def as_floats(tensor: Tensor) -> Tensor:
     """Return the tensor as plain contiguous float32 in main memory."""
     if not tensor.is_cpu:
         raise InputError(f"The native backend runs on the CPU, and was given {tensor.device}.")

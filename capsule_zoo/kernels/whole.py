@@ -26,18 +26,23 @@ class OneCall(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernel: Any, *inputs: Tensor) -> Squashed:
         poses, lengths, kept = kernel.forward(*inputs)
-        ctx.kernel = kernel
+        ctx.kernel, ctx.shape = kernel, poses.shape
         ctx.save_for_backward(kept, *inputs)
+        ctx.set_materialize_grads(False)
         return poses, lengths
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_poses: Any, d_lengths: Any) -> tuple[Tensor | None, ...]:
         kept, *inputs = ctx.saved_tensors
+        if d_poses is None:
+            d_poses = inputs[0].new_zeros(ctx.shape)
+        given = (d_poses,) if d_lengths is None else (d_poses, d_lengths)
         # Second derivatives need a graph, and batched gradients have no storage.
-        is_plain = is_ordinary(*upstream) and all(map(torch._C._has_storage, upstream))
-        if torch.is_grad_enabled() or not is_plain:
-            return None, *torch.func.vjp(ctx.kernel.plain, *inputs)[1](upstream)
-        return None, *ctx.kernel.backward(upstream, kept, *inputs)
+        is_plain = is_ordinary(*given) and all(map(torch._C._has_storage, given))
+        if is_plain and not torch.is_grad_enabled():
+            return None, *ctx.kernel.backward((d_poses, d_lengths), kept, *inputs)
+        _, pull_back = torch.func.vjp(lambda *x: ctx.kernel.plain(*x)[: len(given)], *inputs)
+        return None, *pull_back(given)
 
 
 class Passes(NamedTuple):
@@ -70,7 +75,7 @@ class Passes(NamedTuple):
         if squash is None or (guide is None) != (self.guide is None):
             return None
         poses, weight, _, windows, _ = votes.as_products()
-        inputs = [poses.float().contiguous(), weight.float().contiguous()]
+        inputs = [native.as_floats(poses), native.as_floats(weight)]
         if self.bias is not None:
             if self.bias.shape != weight.shape[1:3] or self.bias.dtype is not torch.float32:
                 return None

@@ -186,7 +186,7 @@ static PyObject *py_route(PyObject *module, PyObject *args) {
     p->rounds_votes = rounds_votes && has_quick_bfloat16();
     r.totals = checked(totals, r.passes * n_sums(p), &valid);
     r.parents = checked(parents, n_sums(p), &valid);
-    r.lengths = checked(lengths, n_parents(p), &valid);
+    r.lengths = (d_poses.count ? optional : checked)(lengths, n_parents(p), &valid);
     float *any_bias = optional(bias, n_rows(p), &valid);
     /* With d_poses, the three arrays before it are gradients too. */
     if (d_poses.count) {

@@ -161,7 +161,7 @@ static bool slab_backward(const Slab *s, float *d_poses, float *d_weight, float 
         Squashing squashing = squashing_of(s, pass);
         float *d_totals = squashing.d_inputs = pass ? target_of(s, pass) + size : d_plain;
         squashing.d_poses = pass == last ? r->d_parents + s->first * rows : d_target;
-        squashing.d_lengths = pass == last ? r->d_lengths + s->first * p.parents : NULL;
+        if (pass == last && r->d_lengths) squashing.d_lengths = r->d_lengths + s->first * p.parents;
         run_squash(s->team, &squashing);
         if (d_bias) FOR(b, p.batch) add(d_bias, d_totals + b * rows, rows);
         if (pass == 0) break;

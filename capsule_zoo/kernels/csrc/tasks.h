@@ -43,7 +43,8 @@ typedef struct {
     const float *bias; /* (parents, out_dim), or NULL */
     float *parents, *lengths;
 
-    /* The backward pass, which is wanted if `d_parents` is given. `d_bias` may be NULL. */
+    /* The backward pass, which is wanted if `d_parents` is given. `d_lengths` and `d_bias` may be
+     * NULL. */
     const float *d_parents, *d_lengths;
     float *d_poses, *d_weight, *d_bias;
 } Routing;
