@@ -77,6 +77,20 @@ def test_a_field_is_held_out_whole_so_its_own_look_does_not_help():
     assert accuracies[REGIONS] < 0.8
 
 
+def test_the_even_vote_hears_a_member_whom_the_weights_silence():
+    labels, generator = torch.arange(200) % 2, torch.Generator().manual_seed(0)
+    places = torch.stack([3 * torch.arange(200), labels], dim=1)
+    features = torch.randn(200, 2, generator=generator)
+    features[:, 1] += 20 * labels
+    known = Pixels(features, places)
+    members = [Member(scale, Discriminant, torch.eye(1)) for scale in (0, 1)]
+    verdict = vote(members, known, labels, known, 0)
+    pixels, held = torch.arange(200), verdict.held_out
+    assert verdict.probabilities[pixels, labels].mean() > 0.98
+    assert verdict.vote_evenly(known)[pixels, labels].mean() == pytest.approx(0.75, abs=0.02)
+    assert held.even[:, pixels, held.labels].mean() == pytest.approx(0.75, abs=0.02)
+
+
 def test_the_temperature_follows_accuracy_as_it_falls_with_distance():
     distances = torch.tensor([[0.1], [1.0]]).expand(2, 1000)
     labels = torch.arange(1000) % 2
@@ -84,7 +98,7 @@ def test_the_temperature_follows_accuracy_as_it_falls_with_distance():
     claimed = 0.1 + 0.8 * torch.eye(2)[answers]
     numbers = torch.arange(1000)
     temper = fit_temperature(
-        HeldOut(numbers, labels, numbers, numbers, numbers, claimed), distances
+        HeldOut(numbers, labels, numbers, numbers, numbers, claimed, claimed), distances
     )
     confidence = temper(claimed, distances).amax(dim=-1).mean(dim=1)
     assert confidence.tolist() == pytest.approx([0.97, 0.65], abs=0.05)

@@ -80,6 +80,7 @@ class HeldOut:
         regions: Numbers that are equal for connected pixels of one class.
         folds: (ways, pixels).
         probabilities: (ways, pixels, classes).
+        even: Likewise, if all members that see no places weighed the same.
     """
 
     indices: Tensor
@@ -88,16 +89,21 @@ class HeldOut:
     regions: Tensor
     folds: Tensor
     probabilities: Tensor
+    even: Tensor
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """A committee's (pixels, classes) ``probabilities``, and each member's mean weight in them."""
+    """A committee's (pixels, classes) ``probabilities``, and each member's mean weight in them.
+
+    ``vote_evenly`` classifies any pixels in the manner of ``HeldOut.even``.
+    """
 
     classes: Tensor
     probabilities: Tensor
     weights: Tensor
     held_out: HeldOut
+    vote_evenly: Callable[[Pixels], Tensor]
 
 
 def list_members(preprocessor: Preprocessor, scales: int) -> Iterator[Member]:
@@ -146,17 +152,26 @@ def vote(
     far[placeless] = _fit_weights(held_out[placeless, :REGIONS], labels, finest[placeless])
     nearness = _measure_nearness(known.places, folds[SCATTERED], asked.places)
 
+    def ask(index: int, pixels: Pixels) -> Tensor:
+        return (sharpness[index] * fitted[index](members[index].view(pixels))).softmax(dim=1)
+
+    def restore_shares(answers: Tensor) -> Tensor:  # The sample favoured small classes.
+        return F.normalize(answers * (sizes[classes] / sampled), p=1, dim=-1)
+
+    def vote_evenly(pixels: Pixels) -> Tensor:
+        voters = placeless.nonzero()[:, 0].tolist()
+        return restore_shares(torch.stack([ask(index, pixels) for index in voters]).sum(dim=0))
+
     total = torch.zeros(len(nearness), len(classes))
-    for index, member in enumerate(members):
+    for index in range(len(members)):
         weights = far[index].lerp(near[index], nearness[:, None])
         heard = weights.amax(dim=1) > LEAST_WEIGHT
-        scores = sharpness[index] * fitted[index](member.view(asked[heard]))
-        total[heard] += weights[heard] * scores.softmax(dim=1)
-    answers = torch.einsum("mwpc,wmc->wpc", held_out, torch.stack([near, far, far]))
-    prior = sizes[classes] / sampled  # The sample favoured small classes.
-    total, answers = (F.normalize(each * prior, p=1, dim=-1) for each in (total, answers))
-    held = HeldOut(chosen, labels, known.places, regions, folds, answers)
-    return Verdict(classes, total, far.lerp(near, nearness.mean()).mean(dim=1), held)
+        total[heard] += weights[heard] * ask(index, asked[heard])
+    answers = restore_shares(torch.einsum("mwpc,wmc->wpc", held_out, torch.stack([near, far, far])))
+    even = restore_shares(held_out[placeless].sum(dim=0))
+    held = HeldOut(chosen, labels, known.places, regions, folds, answers, even)
+    mean_weights = far.lerp(near, nearness.mean()).mean(dim=1)
+    return Verdict(classes, restore_shares(total), mean_weights, held, vote_evenly)
 
 
 def _deal_folds(places: Tensor, labels: Tensor, rng: np.random.Generator) -> Tensor:

@@ -2,7 +2,7 @@
 
 The network has seen every training label, so its own scores on them say nothing. The committee's
 held-out answers do: they set its temperature, as a function of novelty. Its probabilities for other
-pixels are then what the gauge's head learns to give.
+pixels, pooled with two further opinions, are then what the gauge's head learns to give.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -38,6 +38,9 @@ FEWEST_UNLABELLED = 128
 TEMPERATURE_SPREAD = 0.5
 # No member rules a class out more firmly than this.
 LEAST_PROBABILITY = 1e-3
+# The committee's weights were fitted to the same few labels as its temperature, and so flatter it.
+# Its members' even vote has this share in the pool, and the network's scores add to the logits.
+EVEN_SHARE, NETWORK_FORCE = 0.3, 0.5
 HIDDEN, PASSES, BATCH, RATE = 64, 12, 256, 0.02
 SCORE_WEIGHT = 4.0
 
@@ -81,14 +84,18 @@ def fit_gauge(
         verdict = vote(members, trainers, patches.labels[:known].cpu(), asked, seed)
     else:
         verdict = replace(verdict, probabilities=verdict.probabilities[drawn - known])
+        asked = Pixels(patches.read_centres(drawn).cpu(), patches.places[drawn])
 
     own_views, own_scores = read(cut(verdict.held_out.indices))
     views, scores = torch.cat([views, own_views]), torch.cat([scores, own_scores])
-    return _fit_to_verdict(verdict, views, scores, preprocessor, generator)
+    return _fit_to_verdict(
+        verdict, verdict.vote_evenly(asked), views, scores, preprocessor, generator
+    )
 
 
 def _fit_to_verdict(
     verdict: Verdict,
+    even: Tensor,
     views: Tensor,
     scores: Tensor,
     preprocessor: Preprocessor,
@@ -105,15 +112,23 @@ def _fit_to_verdict(
     gauge.adopt(whitening=whitening, references=embedded[asked:].clone(), limit=limit)
 
     temper = fit_temperature(held, held_distances)
-    tempered = temper(held.probabilities, held_distances)
-    confidence, answers = tempered.max(dim=-1)
+    pooled = _pool(temper(held.probabilities, held_distances), held.even).softmax(dim=-1)
+    confidence, answers = pooled.max(dim=-1)
     gauge.adopt(held_out=torch.stack([confidence, answers == held.labels], dim=-1).flatten(0, 1))
 
     targets = torch.zeros_like(scores)
-    targets[:asked, verdict.classes] = temper(verdict.probabilities, distances[:asked])
-    targets[asked:, verdict.classes] = tempered[SCATTERED]
+    logits = _pool(temper(verdict.probabilities, distances[:asked]), even)
+    logits += NETWORK_FORCE * scores[:asked, verdict.classes]
+    targets[:asked, verdict.classes] = logits.softmax(dim=1)
+    targets[asked:, verdict.classes] = pooled[SCATTERED]
     _fit_head(gauge, join_inputs(views, scores, distances / limit), scores, targets, generator)
     return gauge
+
+
+def _pool(tempered: Tensor, even: Tensor) -> Tensor:
+    """Return the logits of the two votes' weighted geometric mean."""
+    first, second = ((each + LEAST_PROBABILITY).log() for each in (tempered, even))
+    return first.lerp(second, EVEN_SHARE)
 
 
 def _disturb(inputs: Tensor, generator: torch.Generator) -> Tensor:
