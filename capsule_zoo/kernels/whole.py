@@ -75,7 +75,7 @@ class Passes(NamedTuple):
         if squash is None or (guide is None) != (self.guide is None):
             return None
         poses, weight, _, windows, _ = votes.as_products()
-        inputs = [native.as_floats(poses), native.as_floats(weight)]
+        inputs = [poses, weight]
         if self.bias is not None:
             if self.bias.shape != weight.shape[1:3] or self.bias.dtype is not torch.float32:
                 return None
@@ -83,7 +83,8 @@ class Passes(NamedTuple):
         if not (is_ordinary(*inputs) and poses.numel() and weight.numel()):
             return None
         passes = Passes(squash, self.number, self.normaliser, None, guide)
-        return OneCall.apply(RoutingKernel(passes, poses, weight, windows), *inputs)
+        kernel = RoutingKernel(passes, poses, weight, windows)
+        return OneCall.apply(kernel, *map(native.as_floats, inputs))
 
 
 class RoutingKernel:
