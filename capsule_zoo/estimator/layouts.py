@@ -95,7 +95,11 @@ class ImageLayout:
 
     def score(self, job: Job[Any], X: NDArray[Any], classes: int) -> NDArray[np.float32]:
         """Return ``(n, classes)`` scores."""
-        return score_images(job, ImageSet(self.apply(X), np.zeros((len(X), 0), np.int64)), "")
+        # scikit-learn wants a sample's scores to be the same in any company, and a batch of fewer
+        # than eight would take another kernel, which rounds differently.
+        images = self.apply(X)[np.arange(len(X) + -len(X) % 8) % len(X)]
+        unlabelled = ImageSet(images, np.zeros((len(images), 0), np.int64))
+        return score_images(job, unlabelled, "")[: len(X)]
 
     def apply(self, X: NDArray[Any]) -> NDArray[np.float32]:
         """Return ``(n, channels, height, width)`` images."""
