@@ -67,12 +67,6 @@ def test_researcher(follow):
 
 
 @pytest.mark.exhaustive
-def test_training_from_python(follow, capsys):
-    follow("own-training.md")
-    assert float(capsys.readouterr().out) > 0.9
-
-
-@pytest.mark.exhaustive
 def test_analyst(follow):
     printed = follow("tutorial-analyst.md")
     with rasterio.open("truth.tif") as truth, rasterio.open("classes.tif") as classes:
@@ -88,10 +82,10 @@ def test_analyst(follow):
 
 
 @pytest.mark.exhaustive
-def test_scikit_learn(follow, capsys):
+def test_from_python(follow, capsys):
     follow("python.md")
     scores = [float(word) for word in re.findall(r"0\.\d+|nan", capsys.readouterr().out)]
-    digits, *blocks = scores
-    assert digits > 0.9
+    module, estimator, *blocks = scores
+    assert min(module, estimator) > 0.9
     # On new ground after one epoch. Always naming the largest class would score about 0.24.
     assert len(blocks) == 2 and min(blocks) > 0.4
