@@ -163,6 +163,9 @@ def name_paths(given: StrPaths) -> str:
 
 def user_path(path: StrPath) -> Path:
     """Expand ``~``. Unlike ``Path.expanduser``, leave a name such as ``~cube.h5`` as it is."""
+    if not isinstance(path, str | os.PathLike):
+        advice = " Write it with capsule_zoo.save first." * hasattr(path, "state_dict")
+        raise InputError(f"A path is needed in place of this {type(path).__name__}.{advice}")
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 

@@ -17,6 +17,7 @@ from capsule_zoo.kernels import trial
 from capsule_zoo.layers.dense import DenseCapsules
 from capsule_zoo.layers.routed import RoutedLayer, as_capsules
 from capsule_zoo.models.model import Model
+from capsule_zoo.models.summary import list_routed_layers
 from capsule_zoo.registry import default_name
 from capsule_zoo.runs.creating import create_model
 from capsule_zoo.training.batches import Batch
@@ -68,7 +69,7 @@ def layer_case(name: str, batch: int, device: torch.device) -> Case:
     """Return three passes of routing by agreement, for a named shape or one like 1152x8:10x16."""
     shape = "{}x{}:{}x{}"
     if name == "hybrid":
-        name = shape.format(*_find_layers(create_model(MODELS[1]))[-1].shape)
+        name = shape.format(*list_routed_layers(create_model(MODELS[1]))[-1].shape)
     found = re.fullmatch(shape.replace("{}", r"([1-9]\d*)"), _LAYERS.get(name, name))
     if found is None:
         raise InputError(
@@ -84,10 +85,8 @@ def layer_case(name: str, batch: int, device: torch.device) -> Case:
         if backend in (BASELINE, COMPILED):
             route = _compile_for(backend, trial.route)
             return _make_contender(lambda: route(*leaves, "reference"), leaves, upstream)
-        layer = DenseCapsules(
-            children, in_dim, parents, out_dim, backend=backend, rescale=False
-        ).to(device)
-        layer.weight = leaves[1]
+        layer = DenseCapsules(children, in_dim, parents, out_dim, backend=backend, rescale=False)
+        layer.to(device).weight = leaves[1]
         return _make_contender(lambda: layer(poses).pose, leaves, upstream, [layer])
 
     votes = batch * children * parents * out_dim
@@ -103,9 +102,8 @@ def routing_case(name: str, batch: int, device: torch.device) -> Case:
 
     def build(backend: str) -> Contender:
         where = "reference" if backend in (BASELINE, COMPILED) else backend
-        layer = DenseCapsules(*_ROUTING_SIZES, routing=name, backend=where, rescale=False).to(
-            device
-        )
+        layer = DenseCapsules(*_ROUTING_SIZES, routing=name, backend=where, rescale=False)
+        layer.to(device)
         sizes = (batch, children, parents, out_dim + 1, in_dim)
         poses, _, upstream = trial.random_problem(sizes, device, torch.float32)
         learned = [parameter for parameter in layer.parameters() if parameter.requires_grad]
@@ -170,7 +168,7 @@ def model_case(name: str, batch: int, device: torch.device, *, einsum: bool = Fa
             network.train()
             return stepper(samples, 0.5)
 
-        return Contender(forward, step, _find_layers(network))
+        return Contender(forward, step, list_routed_layers(network))
 
     def count_floats(backend: str) -> int:
         sample = torch.rand(1, *model.input_shape), torch.zeros(1, dtype=torch.long)
@@ -215,7 +213,3 @@ def _make_contender(
         return torch.autograd.grad(run(), leaves, upstream, allow_unused=True)
 
     return Contender(torch.no_grad()(run), training, layers)
-
-
-def _find_layers(model: nn.Module) -> list[RoutedLayer]:
-    return [module for module in model.modules() if isinstance(module, RoutedLayer)]

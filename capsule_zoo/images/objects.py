@@ -40,6 +40,7 @@ def gather_images(data: Any, test: Any, origin: str, channels: int | None = None
             arrays["x_test"], arrays["y_test"] = _read_part(test)
         is_random = not is_keyed and _is_random(data, arrays["x_train"])
     found = read_arrays(arrays, Path(origin), need_labels=True, channels=channels, any_scale=True)
+    _require_one_scale(found)
     if is_random:
         if test is None:
             notice("This data set distorts its images at random, those that are tested on too.")
@@ -54,6 +55,16 @@ def gather_images(data: Any, test: Any, origin: str, channels: int | None = None
         found.class_names = {key: names[key] for key in found.class_ids}
         found.named = hasattr(_unwrap(data), "samples")  # It numbers the folders that it finds.
     return found
+
+
+def _require_one_scale(data: ImageData) -> None:
+    parts = [data.train, *data.tests.values()]
+    if any(part.is_standardised for part in parts) and any(part.is_bounded for part in parts):
+        wide, unit = ("training", "test") if data.train.is_standardised else ("test", "training")
+        raise InputError(
+            f"The {wide} images have a scale of their own, and the {unit} images lie in [0, 1] or "
+            "are whole numbers up to 255. Give both the same Normalize, or scale both to [0, 1]."
+        )
 
 
 def _unwrap(data: Any) -> Any:
@@ -81,9 +92,8 @@ def is_pair(data: Any) -> bool:
 
 def _read_part(part: Any) -> tuple[NDArray[Any], NDArray[Any]]:
     if is_pair(part):
-        return _stack(part[0]) if isinstance(part[0], list) else as_array(part[0]), as_array(
-            part[1]
-        )
+        images, labels = part
+        return _stack(images) if isinstance(images, list) else as_array(images), as_array(labels)
     if isinstance(part, IterableDataset):
         return _read_samples(part)
     if isinstance(part, np.ndarray | Tensor | str) or not hasattr(part, "__getitem__"):

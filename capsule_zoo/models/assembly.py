@@ -40,13 +40,15 @@ class Blueprint:
         """The model and its parts, by kind."""
         return {"model": self.model, **self.parts.components}
 
-    def for_restoring(self) -> "Blueprint":
-        """Return this with each class's ``restore_options``, for weights about to be loaded."""
+    def rebuild(self, input_shape: Sequence[int], classes: int) -> Model:
+        """Build it to take weights: with ``restore_options``, in a random state of its own."""
         chosen = {
             kind: replace(c, options={**c.options, **getattr(c.cls, "restore_options", {})})
             for kind, c in self.components.items()
         }
-        return Blueprint(chosen.pop("model"), Parts(chosen, self.parts.backend))
+        blueprint = Blueprint(chosen.pop("model"), Parts(chosen, self.parts.backend))
+        with torch.random.fork_rng(devices=[]):
+            return blueprint.build(input_shape, classes)
 
     def build(
         self, input_shape: Sequence[int] | str | None, classes: int | None, training: bool = False
@@ -97,8 +99,8 @@ class Blueprint:
             if self.fits((channels, max(height, side), max(width, side)), num_classes):
                 return (
                     f"{given} is too small for the model '{self.model.name}': {cause}. "
-                    f"Use at least {side}x{side} (for patches: --set "
-                    f"preprocess.window={side | 1}), or smaller kernels."
+                    f"Use at least {side}x{side} (for a scene: --set preprocess.window={side | 1}; "
+                    f"for picture files: --set data.image_size={side}), or smaller kernels."
                 )
         return (
             f"{given} does not suit the model '{self.model.name}': {cause}. Use other kernels or "

@@ -56,7 +56,10 @@ def count_classes(module: nn.Module, input_shape: InputShape) -> int:
     try:
         return as_output(module.eval()(torch.zeros(2, *input_shape, device=device))).scores.shape[1]
     except RuntimeError as error:
-        raise InputError(f"The model fails on float32 samples of {input_shape}: {error}") from error
+        raise InputError(
+            f"The model fails on float32 samples of {input_shape}: {error}. Build it for that "
+            "shape, and give it float32 weights with model.float()."
+        ) from error
     finally:
         module.train(was_training)
 
@@ -67,7 +70,7 @@ def put_in_place(module: nn.Module, built: Model) -> Model:
     if (found := count_classes(module, shape)) != classes:
         raise InputError(
             f"The model gives {found} scores, and there are {classes} classes. Build it for "
-            f"{classes}, or give a saved model a new head with init=."
+            f"{classes}. To give a saved run a new head, train with init=run in place of model=."
         )
     if isinstance(module, Model):
         return module
@@ -91,9 +94,9 @@ def name_module(module: nn.Module, name: str | None = None) -> Sections:
     process. Otherwise, or under a given name, they name a class whose instances are copies of it.
     """
     if name is None and isinstance(module, Model) and module.built_from:
-        with suppress(InputError), torch.random.fork_rng(devices=[]):
-            blueprint = Blueprint.from_sections(module.built_from).for_restoring()
-            fresh = blueprint.build(module.input_shape, module.num_classes)
+        with suppress(InputError):
+            blueprint = Blueprint.from_sections(module.built_from)
+            fresh = blueprint.rebuild(module.input_shape, module.num_classes)
             if describe_structure(fresh) == describe_structure(module):
                 return copy.deepcopy(fresh.built_from)
     snapshot = copy.deepcopy(module).cpu()

@@ -18,6 +18,7 @@ from capsule_zoo.layers.scaling import holds_values
 from capsule_zoo.models.model import Model
 from capsule_zoo.models.parts import Parts
 from capsule_zoo.models.stack import build_stack
+from capsule_zoo.models.summary import list_routed_layers
 
 # Votes routed at once while scanning, so that routings that store them stay within memory.
 _SCAN_VOTES = 1 << 23
@@ -46,7 +47,7 @@ class CapsuleNetwork(Model):
         self.frontend = frontend
         self.primary = primary
         self.layers = nn.Sequential(*layers)
-        *hidden, classes = self._list_routed_layers()
+        *hidden, classes = list_routed_layers(self.layers)
         dim = classes.shape.out_dim
         self.head = None if classes.bounded else nn.Linear(dim, 1)
         self.decoder: Decoder = parts["decoder"].build(num_classes, dim, input_shape)
@@ -58,9 +59,6 @@ class CapsuleNetwork(Model):
             noise = torch.rand(_CALIBRATION_SAMPLES, *input_shape)
             self._measured = calibrate(nn.Sequential(parts_in_order), noise)
         self.rate_factors |= self._measured
-
-    def _list_routed_layers(self) -> list[RoutedLayer]:
-        return [layer for layer in self.layers.modules() if isinstance(layer, RoutedLayer)]
 
     def list_format_1_rate_factors(self) -> dict[str, float]:
         return dict(self.rate_factors.items() - self._measured.items())
@@ -107,7 +105,7 @@ class CapsuleNetwork(Model):
         activations = self._view_windows(field.activation[0, :, None], field.grid, rows, cols)
         grid = (poses.shape[3], poses.shape[4])
         # No convolutional layer has many more positions than the primary capsules.
-        layers = self._list_routed_layers()
+        layers = list_routed_layers(self.layers)
         positions = grid[0] * grid[1] if isinstance(layers[0], ConvCapsules) else 1
         shapes = [layer.shape for layer in layers]
         votes = positions * max(s.in_capsules * s.out_capsules * s.out_dim for s in shapes)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from capsule_zoo.contracts import Capsules, Loss
+from capsule_zoo.layers.routed import RoutedLayer
 from capsule_zoo.models.model import Model
 
 
@@ -50,6 +51,11 @@ def summarise(model: Model) -> dict[str, Any]:
 def count_parameters(module: nn.Module) -> int:
     """Return the number of learned values."""
     return sum(parameter.numel() for parameter in module.parameters())
+
+
+def list_routed_layers(module: nn.Module) -> list[RoutedLayer]:
+    """Return the dense and convolutional capsule layers, at any depth."""
+    return [layer for layer in module.modules() if isinstance(layer, RoutedLayer)]
 
 
 def _list_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:

@@ -58,7 +58,10 @@ def as_section(kind: str, spec: Spec | None) -> dict[str, Any]:
         return {option_key(key): value for key, value in spec.items()}
     if isinstance(spec, str | type):
         return {"name": spec}
-    raise InputError(f"A {kind} is a name, a mapping with 'name', or a class, but got {spec!r}.")
+    raise InputError(
+        f"A {kind} is a name, a mapping with 'name', or a class such as capsule-zoo new-plugin "
+        f"writes, but got {spec!r:.200}."
+    )
 
 
 def resolve(

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 import torch
@@ -16,7 +16,9 @@ from capsule_zoo._base.progress import Progress, silent
 from capsule_zoo.contracts import InputShape, Output
 from capsule_zoo.maps.colours import palette
 from capsule_zoo.maps.refiner import Refiner
+from capsule_zoo.models.assembly import Blueprint
 from capsule_zoo.models.model import Model, require_input_shape
+from capsule_zoo.registry.config import Sections, config_document
 from capsule_zoo.scenes.features.preprocessing import Preprocessor
 from capsule_zoo.scenes.labels.legend import read_legend
 from capsule_zoo.scenes.scene import Colour
@@ -105,8 +107,9 @@ class ImageClassifier(Classifier):
     origin: TrainingImages
 
     @classmethod
-    def from_network(cls, network: Model, config: Mapping[str, Any]) -> "ImageClassifier":
+    def from_network(cls, network: Model, blueprint: Blueprint, asked: Sections) -> Self:
         """Return one that knows no data, with classes numbered from 0."""
+        config = config_document(asked, blueprint.components, {})
         return cls(nn.Identity(), network, range(network.num_classes), {}, config, TrainingImages())
 
 

@@ -8,7 +8,7 @@ from capsule_zoo.models.assembly import Blueprint
 from capsule_zoo.models.model import Model
 from capsule_zoo.registry import SLOTS
 from capsule_zoo.registry.components import Spec
-from capsule_zoo.registry.config import config_document, merge, model_sections, sections_from
+from capsule_zoo.registry.config import merge, model_sections, sections_from
 from capsule_zoo.runs import inheriting
 from capsule_zoo.runs.classifier import ImageClassifier, attach_classifier
 
@@ -52,8 +52,7 @@ def create_model(
     blueprint, known = Blueprint.from_sections(sections, backend=backend), len(start.class_ids)
     network = blueprint.build(input_shape or start.input_shape, num_classes or known)
     inheriting.copy_weights(start.network, network, same_classes=network.num_classes == known)
-    config = config_document(sections, blueprint.components, {})
-    classifier = ImageClassifier.from_network(network, config)
+    classifier = ImageClassifier.from_network(network, blueprint, sections)
     inheriting.inherit_origins(start, classifier)
     attach_classifier(network, classifier)
     return network.eval()

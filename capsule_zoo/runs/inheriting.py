@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import nn
 
 from capsule_zoo._base.errors import InputError, notice
@@ -10,9 +9,9 @@ from capsule_zoo.models.assembly import Blueprint
 from capsule_zoo.models.model import Model
 from capsule_zoo.registry import default_name
 from capsule_zoo.registry.components import resolve
-from capsule_zoo.registry.config import MODEL_SECTIONS, Sections, saved_sections
+from capsule_zoo.registry.config import Sections
 from capsule_zoo.runs.classifier import Classifier, find_classifier
-from capsule_zoo.runs.saved import load
+from capsule_zoo.runs.saved import load, saved_model_sections
 
 PRETRAINED = "pretrained"
 
@@ -49,8 +48,7 @@ def load_pretrained(sections: Sections) -> Classifier:
 
 def inherit_sections(start: Classifier) -> Sections:
     """Return the sections that build a saved model again, without downloading any weights."""
-    kept = ("format_version", "providers", "preprocess", *MODEL_SECTIONS)
-    sections = saved_sections({k: start.config[k] for k in kept if k in start.config}, "--init")
+    sections = saved_model_sections(start.config, "--init")
     for kind, built in start.network.built_from.items():
         sections[kind] = sections.get(kind, {}) | built
     return sections
@@ -62,9 +60,8 @@ def copy_weights(start: Model, network: Model, *, same_classes: bool) -> None:
     The head is whatever would have another shape for another number of classes.
     """
     own, given = network.state_dict(), start.state_dict()
-    with torch.random.fork_rng(devices=[]):
-        blueprint = Blueprint.from_sections(network.built_from).for_restoring()
-        wider = blueprint.build(network.input_shape, network.num_classes + 1).state_dict()
+    blueprint = Blueprint.from_sections(network.built_from)
+    wider = blueprint.rebuild(network.input_shape, network.num_classes + 1).state_dict()
     head = [name for name in own if name not in wider or wider[name].shape != own[name].shape]
     wanted = [name for name in own if same_classes or name not in head]
     taken = [name for name in wanted if name in given and given[name].shape == own[name].shape]

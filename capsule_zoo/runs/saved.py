@@ -20,6 +20,7 @@ from capsule_zoo.registry import LOCAL, find
 from capsule_zoo.registry.config import (
     FORMAT_VERSION,
     MODEL_SECTIONS,
+    Sections,
     require_format,
     saved_sections,
 )
@@ -35,7 +36,7 @@ from capsule_zoo.runs.folder import CONFIG, MODEL
 from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
 from capsule_zoo.scenes.transfer.training_scene import Sensor, TrainingScene
 from capsule_zoo.training.loop import add_prefix, take_prefixed
-from capsule_zoo.training.world import choose_device, own_randomness
+from capsule_zoo.training.world import choose_device
 
 _KEY = "capsule_zoo"
 
@@ -74,8 +75,7 @@ def load(
     tensors, header = read_tensors(path)
     try:
         arrays = {name: tensor.numpy() for name, tensor in tensors.items() if "." not in name}
-        with own_randomness(torch.device("cpu")):
-            classifier = _rebuild(header | arrays, path, backend, model)
+        classifier = _rebuild(header | arrays, path, backend, model)
         classifier.load_state_dict(take_prefixed("state", tensors))
     except InputError:
         raise
@@ -104,18 +104,22 @@ def model_file(run: StrPath) -> Path:
     raise InputError(f"{run}: {cause}. Pass a folder that `capsule-zoo train` wrote.")
 
 
+def saved_model_sections(config: Mapping[str, Any], origin: StrPath) -> Sections:
+    """Return what builds a run's model again, which needs no data set's or refiner's plugin."""
+    needed = ("format_version", "providers", "preprocess", *MODEL_SECTIONS)
+    return saved_sections({key: config[key] for key in needed if key in config}, origin)
+
+
 def _rebuild(
     stored: dict[str, Any], path: Path, backend: str, model: nn.Module | None
 ) -> Classifier:
     config, ids, names = stored["config"], stored["class_ids"], stored["class_names"]
     if name := find_instance_name(config):
         _require_instance(name, model, path)
-    # Predicting needs neither the data set's plugin nor the refiner's.
-    needed = ("format_version", "providers", "preprocess", *MODEL_SECTIONS)
-    sections = saved_sections({key: config[key] for key in needed if key in config}, path)
+    sections = saved_model_sections(config, path)
     kind = "scene" if stored.get("sensor") else "image"
     blueprint = Blueprint.from_sections(sections, data_kind=kind, backend=backend)
-    network = blueprint.for_restoring().build(stored["network_input_shape"], len(ids))
+    network = blueprint.rebuild(stored["network_input_shape"], len(ids))
     if model is not None:
         network = put_in_place(model, network)
     places = range(1 + stored.get("earlier", 0))

@@ -39,7 +39,12 @@ class Supplied:
         settled = {}
         if self.model is not None:
             kinds = [k for k in MODEL_SECTIONS if k != "loss" or isinstance(self.model, Model)]
-            settled = dict.fromkeys([*kinds, "backend", "init"], "model")
+            settled = dict.fromkeys([*kinds, "backend"], "model")
+            if "init" in given.get("train", {}):
+                raise InputError(
+                    "init= builds a run's model by its name. To go on from a run with your own "
+                    "module, leave it out, and first call capsule_zoo.load(run, model=module)."
+                )
         if self.optimizer is not None:
             settled |= dict.fromkeys(["learning_rate", "weight_decay"], "optimizer")
         for name in [*given, *given.get("train", {})]:

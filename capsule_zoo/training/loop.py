@@ -17,7 +17,7 @@ from capsule_zoo.training.batches import Samples
 from capsule_zoo.training.interrupts import Interrupted, defer_signals
 from capsule_zoo.training.scoring import measure_accuracy
 from capsule_zoo.training.settings import TrainSettings
-from capsule_zoo.training.step import OwnOptimizer, Stepper
+from capsule_zoo.training.step import Stepper
 from capsule_zoo.training.world import World, reseed
 
 # Reading the loss waits for the device, so it is done only this often.
@@ -56,7 +56,7 @@ class Trainer:
         world: World,
         progress: Progress = silent,
         save: Callable[[State], None] = lambda state: None,
-        optimizer: OwnOptimizer | None = None,
+        optimizer: torch.optim.Optimizer | None = None,
         callbacks: Sequence[Callback] = (),
     ) -> None:
         self.network, self.settings, self.world = network, settings, world

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch.optim import LBFGS, AdamW, Optimizer
 
 from capsule_zoo._base.errors import InputError
 from capsule_zoo.functional import reconstruction_error
@@ -15,7 +16,7 @@ from capsule_zoo.training.batches import Batch
 from capsule_zoo.training.settings import TrainSettings
 from capsule_zoo.training.world import World
 
-OwnOptimizer: TypeAlias = torch.optim.Optimizer | Callable[..., torch.optim.Optimizer]
+OwnOptimizer: TypeAlias = Optimizer | Callable[..., Optimizer]
 """An optimiser, or a function that makes one from a list of parameters."""
 
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -59,7 +60,7 @@ class Stepper:
     """
 
     def __init__(
-        self, network: Model, settings: TrainSettings, world: World, own: OwnOptimizer | None = None
+        self, network: Model, settings: TrainSettings, world: World, own: Optimizer | None = None
     ) -> None:
         self.settings = settings
         self.figures: dict[str, Tensor] = {}
@@ -68,11 +69,8 @@ class Stepper:
             self.objective = nn.parallel.DistributedDataParallel(
                 self.objective, find_unused_parameters=True
             )
-        if own is None:
-            own = torch.optim.AdamW(
-                _group_parameters(network, settings), fused=world.device.type != "meta"
-            )
-        self.optimizer = make_optimizer(network, own)
+        is_fused = world.device.type != "meta"
+        self.optimizer = own or AdamW(_group_parameters(network, settings), fused=is_fused)
         self._peaks = self.read_rates()
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=settings.precision == "fp16")
 
@@ -130,11 +128,11 @@ class Stepper:
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
 
 
-def make_optimizer(network: Model, own: OwnOptimizer) -> torch.optim.Optimizer:
+def make_optimizer(network: Model, own: OwnOptimizer) -> Optimizer:
     """Return an optimiser for this network. One that is made here follows its rate factors."""
     learned = [parameter for parameter in network.parameters() if parameter.requires_grad]
     optimizer = own(learned) if callable(own) else own
-    if not isinstance(optimizer, torch.optim.Optimizer) or isinstance(optimizer, torch.optim.LBFGS):
+    if not isinstance(optimizer, Optimizer) or isinstance(optimizer, LBFGS):
         raise InputError(
             "optimizer is a torch optimiser that steps without a closure, or a function from "
             f"parameters to one, but gives {type(optimizer).__name__}."
@@ -169,10 +167,8 @@ def _group_parameters(network: Model, settings: TrainSettings) -> list[dict[str,
 
 
 def learning_rate(settings: TrainSettings, progress: float) -> float:
-    """Return the rate when ``progress`` of the training, from 0 to 1, is done."""
-    if settings.schedule == "constant":
-        factor = 1.0
-    elif settings.schedule == "exponential":
+    """Return a changing schedule's rate when ``progress`` of the training, from 0 to 1, is done."""
+    if settings.schedule == "exponential":
         factor = settings.decay ** (progress * settings.epochs)
     elif progress < settings.warmup:
         factor = 0.04 + 0.96 * progress / settings.warmup

@@ -12,7 +12,7 @@ from capsule_zoo.contracts import Capsules, Output
 from capsule_zoo.layers.agreement import require_agreement
 from capsule_zoo.layers.routed import RoutedLayer
 from capsule_zoo.models.model import Model
-from capsule_zoo.models.summary import count_parameters
+from capsule_zoo.models.summary import count_parameters, list_routed_layers
 from capsule_zoo.training.batches import Samples
 from capsule_zoo.training.settings import TrainSettings
 from capsule_zoo.training.step import use_precision
@@ -34,6 +34,8 @@ def try_network(network: Model, samples: Samples, settings: TrainSettings, world
             f"{len(samples)} samples. Raise --batch-size, or lower --devices."
         )
     names = dict(network.named_parameters())
+    if not any(parameter.requires_grad for parameter in names.values()):
+        raise InputError("None of the model's parameters requires a gradient. Unfreeze some.")
     for name in network.rate_factors:
         if name not in names:
             raise InputError(
@@ -42,7 +44,7 @@ def try_network(network: Model, samples: Samples, settings: TrainSettings, world
             )
     trial = copy.deepcopy(network).train()
     batch = samples.batch(order[: min(own_size, 2)], augment=True)
-    layers = [layer for layer in trial.modules() if isinstance(layer, RoutedLayer)]
+    layers = list_routed_layers(trial)
     arguments: dict[RoutedLayer, tuple[Tensor | Capsules, ...]] = {}
     routed: list[Capsules] = []
     try:

@@ -10,7 +10,7 @@ from capsule_zoo.kernels import require_backend
 from capsule_zoo.models.assembly import Blueprint
 from capsule_zoo.models.summary import summarise
 from capsule_zoo.registry.components import Spec
-from capsule_zoo.registry.config import MODEL_SECTIONS, config_document, merge, sections_from
+from capsule_zoo.registry.config import MODEL_SECTIONS, merge, sections_from
 from capsule_zoo.runs import folder as files
 from capsule_zoo.runs.classifier import ImageClassifier
 from capsule_zoo.runs.request import layers_from_arguments
@@ -45,11 +45,9 @@ def build(
         network = blueprint.build(input_shape, num_classes).to(place)
         summary = summarise(network)
     if out is not None:
-        document = config_document(sections, blueprint.components, {})
         read = [] if config is None or files.has_weights(out) else [config]
-        write_model(
-            ImageClassifier.from_network(network, document), out, force, _is_untrained, read
-        )
+        classifier = ImageClassifier.from_network(network, blueprint, sections)
+        write_model(classifier, out, force, _is_untrained, read)
     names = {k: blueprint.components[k].name for k in MODEL_SECTIONS if k in blueprint.components}
     return {"model": names.pop("model"), "components": names, **summary}
 

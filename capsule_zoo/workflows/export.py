@@ -85,9 +85,13 @@ def _convert(scores: _Scores) -> Any:
             input_names=["inputs"],
             output_names=["scores"],
             dynamic_shapes={"inputs": {0: torch.export.Dim("batch")}},
-            optimize=False,  # It would double the time, and runtimes do the same on loading.
+            optimize=False,  # In full it would double the time, and runtimes do it on loading.
             verbose=False,
         )
+    # onnxruntime warns of each constant that it cannot fold itself, whenever it loads the file.
+    optimizer = importlib.import_module("onnxscript.optimizer")
+    optimizer.fold_constants(program.model)
+    optimizer.remove_unused_nodes(program.model)
     for node in program.model.graph:
         node.metadata_props.clear()  # Stack traces: megabytes of them, with this machine's paths.
     for name in ("class_ids", "class_names"):

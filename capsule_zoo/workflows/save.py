@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import torch
 from torch import nn
 
 from capsule_zoo._base.errors import InputError
@@ -12,7 +11,7 @@ from capsule_zoo._base.files import Output, StrPath, claim_outputs, user_path
 from capsule_zoo._base.yamlfiles import write_yaml
 from capsule_zoo.models.assembly import Blueprint
 from capsule_zoo.models.instances import Wrapper, count_classes, name_module, put_in_place
-from capsule_zoo.registry.config import MODEL_SECTIONS, config_document
+from capsule_zoo.registry.config import MODEL_SECTIONS
 from capsule_zoo.runs import folder as files
 from capsule_zoo.runs import saved
 from capsule_zoo.runs.classifier import Classifier, ImageClassifier, find_classifier
@@ -44,15 +43,13 @@ def save(
         raise InputError("This module does not say what it takes. Pass input_shape=(1, 28, 28).")
     sections, classes = name_module(module), count_classes(module, shape)
     blueprint = Blueprint.from_sections(sections)
-    with torch.random.fork_rng(devices=[]):
-        network = put_in_place(module, blueprint.build(shape, classes))
-    config = config_document(sections, blueprint.components, {})
-    classifier: Classifier = ImageClassifier.from_network(network, config)
+    network = put_in_place(module, blueprint.rebuild(shape, classes))
+    classifier: Classifier = ImageClassifier.from_network(network, blueprint, sections)
     if known is not None:
         fresh, classifier = classifier, copy.copy(known)
         classifier._modules = known._modules | {"network": network}
         rest = {key: value for key, value in known.config.items() if key not in MODEL_SECTIONS}
-        classifier.config = rest | config
+        classifier.config = rest | fresh.config
         if len(known.class_ids) != classes:
             classifier.class_ids, classifier.class_names = fresh.class_ids, {}
     if class_names is not None:

@@ -155,6 +155,8 @@ def train(
         data = (data, flags.pop("labels"))
     if test is not None and not is_in_memory(data):
         raise InputError("test= goes with data from Python. For files, use evaluate afterwards.")
+    if not isinstance(flags.get("validation"), str | float | int | None):
+        raise InputError('validation= is a share of the training data, such as "10%", not data.')
     module = model.network if isinstance(model, Classifier) else model
     supplied = Supplied(
         open_in_memory(data, test) if is_in_memory(data) else None,

@@ -14,38 +14,23 @@ from capsule_zoo.images import Batch, ImageData, ImageSet
 from capsule_zoo.images.samples import crop_randomly
 from capsule_zoo_datasets.download import CLASSES, DownloadedDataset
 from capsule_zoo_datasets.idx import explain_damage, read_array, read_labelled
-from capsule_zoo_datasets.viewpoints import VIEWPOINTS, Viewpoint, divide_by_viewpoint
+from capsule_zoo_datasets.viewpoints import VIEWPOINTS, ViewpointDataset
 
 _CROP = 32
 _CENTRE = slice(8, 8 + _CROP)
 _DEVIATIONS_TO_WHITE = 6
 
 
-class SmallNORB(DownloadedDataset):
+class SmallNORB(DownloadedDataset, ViewpointDataset):
     """Five kinds of toy as 32x32 stereo pairs: 24,300 to train on, and as many of other toys.
 
     Pairs are shrunk to 48x48. Training takes random crops, and testing the centre. Each crop is
     standardised, and then six deviations either way are mapped to [0, 1]. The protocol of Hinton,
     Sabour and Frosst (2018), Matrix Capsules with EM Routing, without its changes of brightness
     and contrast, which standardising undoes. Data by F. J. Huang and Y. LeCun, New York University.
-
-    Args:
-        novel: Train on a third of the azimuths or elevations only. The test set is then also
-            scored in two parts, ``familiar`` and ``novel``.
-        hold_out: With ``novel``, leave one training toy of each kind out, as the set ``held-out``.
     """
 
     name = "smallnorb"
-
-    def __init__(
-        self,
-        data_dir: Path | None = None,
-        *,
-        novel: Viewpoint | None = None,
-        hold_out: bool = False,
-    ) -> None:
-        super().__init__(data_dir)
-        self.novel, self.hold_out = novel, hold_out
 
     def load(self) -> ImageData:
         paths = self.fetch()
@@ -53,11 +38,10 @@ class SmallNORB(DownloadedDataset):
         train.redraw, test.originals = _redraw, None
         names = dict(enumerate(CLASSES[self.name]))
         data = ImageData(train, {"test": test}, tuple(names), names, "smallnorb")
-        if self.novel is None and not self.hold_out:
+        if self.novel is None:
             return data
-        train_factors = _read_factors(paths[2], len(train))
-        test_factors = _read_factors(paths[5], len(test))
-        return divide_by_viewpoint(data, train_factors, test_factors, self.novel, self.hold_out)
+        factors = _read_factors(paths[2], len(train)), _read_factors(paths[5], len(test))
+        return self.divide(data, factors)
 
 
 def _read_set(images_path: Path, labels_path: Path) -> ImageSet:

@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from capsule_zoo import Dataset
 from capsule_zoo.images import ImageData, ImageSet
-from capsule_zoo_datasets.viewpoints import Viewpoint, divide_by_viewpoint
+from capsule_zoo_datasets.viewpoints import ViewpointDataset
 
 # A part is its centre and its three radii, along (forward, left, up). One that is off the middle
 # has a twin on the other side.
@@ -54,7 +53,7 @@ _PART_SHIFT, _PART_STRETCH, _TOY_STRETCH = 0.06, 0.25, 0.15
 _MOST_INSTANCES = 1000
 
 
-class SyntheticToys(Dataset):
+class SyntheticToys(ViewpointDataset):
     """Synthetic: five kinds of rendered toy at 32x32, with smallNORB's factors. Needs no download.
 
     An instance is its category's ellipsoids, each moved and stretched at random. It is seen from
@@ -62,32 +61,24 @@ class SyntheticToys(Dataset):
     test set has other instances. A stand-in for ``smallnorb``: its figures are not comparable.
 
     Args:
-        novel: Train on a third of the azimuths or elevations only, as for ``smallnorb``.
-        hold_out: With ``novel``, leave a fifth of the training toys out, as the set ``held-out``.
         instances: The toys of each category to train on; as many others are tested.
         seed: Chooses the toys and their views.
     """
 
     def __init__(
-        self,
-        data_dir: Path | None = None,
-        *,
-        novel: Viewpoint | None = None,
-        hold_out: bool = False,
-        instances: int = 40,
-        seed: int = 0,
+        self, data_dir: Path | None = None, *, instances: int = 40, seed: int = 0, **views: Any
     ) -> None:
-        super().__init__(data_dir)
+        super().__init__(data_dir, **views)
         if not 2 <= instances <= _MOST_INSTANCES or seed < 0:
             raise ValueError(f"instances must be from 2 to {_MOST_INSTANCES}, and seed at least 0.")
-        self.novel, self.hold_out, self.instances, self.seed = novel, hold_out, instances, seed
+        self.instances, self.seed = instances, seed
 
     def load(self) -> ImageData:
         sides = [draw_toys(self.instances, (self.seed, side)) for side in range(2)]
         train, test = (ImageSet(images.copy(), labels.copy()) for images, labels, _ in sides)
         names = dict(enumerate(_TOYS))
         data = ImageData(train, {"test": test}, tuple(names), names, "synthetic-toys")
-        return divide_by_viewpoint(data, sides[0][2], sides[1][2], self.novel, self.hold_out)
+        return self.divide(data, [factors for _, _, factors in sides])
 
 
 @lru_cache(maxsize=2)

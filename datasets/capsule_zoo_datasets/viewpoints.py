@@ -1,15 +1,17 @@
 """Dividing toys by the direction from which they are seen, as Hinton, Sabour and Frosst do."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from capsule_zoo import InputError
+from capsule_zoo import Dataset, InputError
 from capsule_zoo.images import ImageData
 
-Viewpoint = Literal["azimuth", "elevation"]
+View = Literal["azimuth", "elevation"]
 
 # The column of smallNORB's info file, the codes that it may hold, and those to train on.
 VIEWPOINTS = {
@@ -19,27 +21,36 @@ VIEWPOINTS = {
 _HOLD_OUT_EVERY = 5
 
 
-def divide_by_viewpoint(
-    data: ImageData,
-    train_factors: NDArray[Any],
-    test_factors: NDArray[Any],
-    novel: Viewpoint | None,
-    hold_out: bool,
-) -> ImageData:
-    """Train on familiar views only, and add the sets ``familiar``, ``novel`` and ``held-out``."""
-    if novel is None:
-        if hold_out:
+class ViewpointDataset(Dataset):
+    """Toys with smallNORB's factors: instance, elevation, azimuth and light.
+
+    Args:
+        novel: Train on a third of the azimuths or elevations only. The test set is then also
+            scored in two parts, ``familiar`` and ``novel``.
+        hold_out: With ``novel``, leave a fifth of the training toys out, as the set ``held-out``.
+    """
+
+    def __init__(
+        self, data_dir: Path | None = None, *, novel: View | None = None, hold_out: bool = False
+    ) -> None:
+        super().__init__(data_dir)
+        if hold_out and novel is None:
             raise InputError(
                 "dataset.hold_out needs dataset.novel. Add --set dataset.novel=azimuth"
             )
-        return data
-    column, _, codes = VIEWPOINTS[novel]
-    trained, familiar = (np.isin(each[:, column], codes) for each in (train_factors, test_factors))
-    test = data.tests["test"]
-    tests = {"test": test, "familiar": test.subset(familiar), "novel": test.subset(~familiar)}
-    if hold_out:
-        instances = train_factors[:, 0]
-        is_held = np.isin(instances, np.unique(instances)[::_HOLD_OUT_EVERY])
-        tests["held-out"] = replace(data.train.subset(trained & is_held), redraw=None)
-        trained &= ~is_held
-    return replace(data, train=data.train.subset(trained), tests=tests)
+        self.novel, self.hold_out = novel, hold_out
+
+    def divide(self, data: ImageData, factors: Sequence[NDArray[Any]]) -> ImageData:
+        """Train on familiar views only, given the factors of the training and the test images."""
+        if self.novel is None:
+            return data
+        column, _, codes = VIEWPOINTS[self.novel]
+        trained, familiar = (np.isin(side[:, column], codes) for side in factors)
+        test = data.tests["test"]
+        tests = {"test": test, "familiar": test.subset(familiar), "novel": test.subset(~familiar)}
+        if self.hold_out:
+            instances = factors[0][:, 0]
+            is_held = np.isin(instances, np.unique(instances)[::_HOLD_OUT_EVERY])
+            tests["held-out"] = replace(data.train.subset(trained & is_held), redraw=None)
+            trained &= ~is_held
+        return replace(data, train=data.train.subset(trained), tests=tests)

@@ -26,7 +26,10 @@ def mnist(tmp_path):
 
 @pytest.fixture
 def norb(tmp_path):
-    """One pair per viewpoint. The first 50 brighten downwards (left) and rightwards (right)."""
+    """One pair per viewpoint. The first 50 brighten downwards (left) and rightwards (right).
+
+    The test pairs are their negatives.
+    """
     ramp = np.broadcast_to(2 * np.arange(96, dtype=np.uint8), (96, 96))
     pairs = np.random.default_rng(0).integers(256, size=(len(VIEWS), 2, 96, 96), dtype=np.uint8)
     pairs[:50] = ramp.T, ramp
@@ -36,7 +39,9 @@ def norb(tmp_path):
         "info": np.column_stack([np.full(len(VIEWS), 4), VIEWS, np.zeros(len(VIEWS), int)]),
     }
     for side, (kind, values) in product(NORB_SIDES, arrays.items()):
-        (tmp_path / f"smallnorb-{side}-{kind}.mat").write_bytes(norb_bytes(values))
+        is_other = kind == "dat" and side == NORB_SIDES[1]
+        stored = 255 - values if is_other else values
+        (tmp_path / f"smallnorb-{side}-{kind}.mat").write_bytes(norb_bytes(stored))
     return tmp_path
 
 
@@ -162,7 +167,7 @@ def test_smallnorb_keeps_both_eyes_upright_and_standardised(norb):
     assert (data.input_shape, list(data.tests)) == ((2, 32, 32), ["test"])
     ramp = np.tile(np.arange(32.0), (32, 1))
     expected = 0.5 + (np.stack([ramp.T, ramp]) - ramp.mean()) / (12 * ramp.std())
-    np.testing.assert_allclose(data.tests["test"].images[7], expected, atol=1e-6)
+    np.testing.assert_allclose(data.tests["test"].images[7], 1 - expected, atol=1e-6)
     batch = drawn(data.train, torch.arange(50))
     assert batch.labels.tolist() == (VIEWS[:50, 0] % 5).tolist()
     np.testing.assert_allclose(batch.inputs.std(dim=(1, 2, 3)), 1 / 12, atol=1e-4)

@@ -45,6 +45,14 @@ def test_onnxruntime_gives_the_same_scores(run, request, cli, tmp_path):
         np.testing.assert_allclose(scores, model(batch).scores.detach(), atol=1e-4, equal_nan=False)
 
 
+@pytest.mark.exhaustive
+def test_onnxruntime_loads_matrix_capsules_without_a_warning(tmp_path, capfd):
+    model = cz.create_model("matrix-capsnet", layers=[{"kind": "conv", "types": 2}])
+    cz.export_onnx(cz.save(model, tmp_path / "run"), tmp_path / "model.onnx")
+    onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    assert capfd.readouterr().err == ""
+
+
 def test_routing_that_cannot_be_exported_is_refused_by_name(cli, tmp_path, own_registry):
     @cz.register("routing", "until-settled")
     class UntilSettled(cz.Routing):

@@ -146,6 +146,21 @@ def test_standardised_images_are_not_scaled_twice_or_clipped(no_report):
         train(data, **TINY_CNN, options={"augment.shift": 1})
 
 
+def test_copies_of_training_images_in_the_test_set_are_not_scored(no_report):
+    mixed = (np.concatenate([IMAGES[:7], TEST[0]]), np.concatenate([LABELS[:7], LABELS]))
+    run = train(test=mixed, **TINY_CNN)
+    assert run.metrics["test"]["samples"] == run.metrics["samples"]["test"] == 60
+    assert run.metrics["test"] == cz.evaluate(run, TEST)["test"]
+    many = np.arange(120) % 3
+    one_copy = (np.concatenate([IMAGES[:1], stripes(many, seed=1)]), np.append(LABELS[0], many))
+    assert train(test=one_copy, **TINY_CNN).metrics["test"]["samples"] == 121
+
+
+def test_a_module_in_place_of_a_run_is_refused():
+    with pytest.raises(cz.InputError, match="Write it with capsule_zoo.save"):
+        cz.evaluate(build_capsules(), TEST)
+
+
 def test_a_cube_and_its_label_map_are_a_scene(scene_file, scene_run, no_report):
     scene = cz.scenes.open_scene(scene_file)
     run = cz.train((scene.read(), np.array(scene.labels)), options=QUICK | {"train.epochs": 1})
@@ -280,6 +295,13 @@ class Forgetful(nn.Sequential):
         (lambda: {"data": [(IMAGES[0], 0), (IMAGES[1].T, 1)]}, "samples of one size"),
         (lambda: {"data": (IMAGES, LABELS[1:])}, "one label per image"),
         (lambda: {"data": "digits", "test": TEST}, "test= goes with data from Python"),
+        (lambda: {"data": (INPUTS * 5 - 2, LABELS), "test": TEST}, "training images have a scale"),
+        (lambda: {"data": (IMAGES * 0.999, LABELS), "test": (1.0 * IMAGES, LABELS)}, "a scale of"),
+        (lambda: {"test": (INPUTS * 5 - 2, LABELS)}, "test images have a scale"),
+        (lambda: {"validation": TEST}, "a share of the training data"),
+        (lambda: {"loss": nn.CrossEntropyLoss()}, "a class such as .* new-plugin"),
+        (lambda: {"model": build_capsules(), "init": "a"}, r"load\(run, model=module\)"),
+        (lambda: {"model": build_capsules().requires_grad_(False)}, "Unfreeze"),
         (lambda: {"devices": 2}, "this process alone"),
         (lambda: {"callbacks": print}, "a list of functions"),
         (lambda: {"model": build_model(), "routing": "em"}, "'routing' would change nothing"),

@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from torch.nn import functional as F
 
-from capsule_zoo.layers.routed import RoutedLayer
 from capsule_zoo.maps.colours import BLUE
+from capsule_zoo.models.summary import list_routed_layers
 from capsule_zoo.reports.explain.subjects import NotApplicableError, Subject, show, titled_figure
 
 MOST_PASSES, MOST_CHILDREN, MOST_CLASSES = 6, 48, 16
@@ -40,7 +40,7 @@ class Routing:
 def record_routing(subject: Subject, sample: int) -> Routing:
     """Run one sample, and keep what the routing to the classes did."""
     classes = len(subject.classifier.class_ids)
-    layers = [module for module in subject.classifier.modules() if isinstance(module, RoutedLayer)]
+    layers = list_routed_layers(subject.classifier)
     if not layers:
         raise NotApplicableError("The model has no capsules.")
     with layers[-1].recording() as record:

@@ -37,6 +37,8 @@ from capsule_zoo.training.settings import TrainSettings
 from capsule_zoo.training.step import top_classes
 
 DEFAULT_SPLIT = "random:80%"
+# Published sets hold a few copies, and their figures are for the whole test set.
+_MOST_COPIES = 0.01
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,6 @@ class ImageTask(Task[ImageRecipe, ImageClassifier], ReopenedTask[ImageClassifier
 
     kind = "image"
     data: ImageData
-    repeated: int = 0  # The copies of training images that were taken out of the test sets.
 
     @property
     def test_sets(self) -> dict[str, ImageSet]:
@@ -127,14 +128,10 @@ class ImageTask(Task[ImageRecipe, ImageClassifier], ReopenedTask[ImageClassifier
 
     def score(self, job: Job[ImageClassifier]) -> Findings:
         _refuse_scene_options({"--refiner": job.refiner})
-        tests, ids = self.test_sets, np.array(job.classifier.class_ids)
-        inherited = 0
-        if job.classifier.earlier and not job.assume_unseen:
-            known = np.concatenate([origin.signatures for origin in job.classifier.earlier])
-            tests, inherited = _leave_out(tests, known)
-            tell_of_inherited(inherited)
+        tests, repeated = self._keep_unseen(job)
+        ids = np.array(job.classifier.class_ids)
         findings = Findings({"samples": self.sizes | {"test": len(tests["test"])}, "test": None})
-        findings.left_out = {"trained_on": self.repeated + inherited, "no_data": 0}
+        findings.left_out = {"trained_on": repeated, "no_data": 0}
         for name, images in tests.items():
             if not len(images):
                 continue
@@ -173,23 +170,16 @@ class ImageTask(Task[ImageRecipe, ImageClassifier], ReopenedTask[ImageClassifier
 
     @classmethod
     def test(cls, run: StrPath, job: Job[ImageClassifier], flags: Flags) -> tuple[str, Findings]:
-        task = cls._reopen_for_test(run, job, flags)
-        return task.data.source, task.score(job)
-
-    @classmethod
-    def _reopen_for_test(cls, run: StrPath, job: Job[ImageClassifier], flags: Flags) -> Self:
-        classifier = job.classifier
+        classifier, origin = job.classifier, job.classifier.origin
         task = cls.reopen(classifier, flags, with_labels=True)
         if task.was_learned_by(classifier):
-            return task.restore_split(run, classifier)
-        data = task.data.for_classes(classifier.class_ids, classifier.class_names)
-        tests, known = data.tests or {"test": data.train}, classifier.origin.signatures
-        if job.assume_unseen or classifier.origin.trained_on is None:
-            return cls(replace(data, tests=tests))
-        if not len(known):
-            known = cls.sign_origin(run, classifier).signatures
-        fresh, repeated = _leave_out(tests, known)
-        return cls(replace(data, tests=fresh), repeated=repeated)
+            task = task.restore_split(run, classifier)
+        else:
+            data = task.data.for_classes(classifier.class_ids, classifier.class_names)
+            task = cls(replace(data, tests=data.tests or {"test": data.train}))
+            if origin.trained_on and not len(origin.signatures) and not job.assume_unseen:
+                classifier.origin = cls.sign_origin(run, classifier)
+        return task.data.source, task.score(job)
 
     @classmethod
     def sign_origin(cls, run: StrPath, classifier: ImageClassifier) -> TrainingImages:
@@ -235,6 +225,23 @@ class ImageTask(Task[ImageRecipe, ImageClassifier], ReopenedTask[ImageClassifier
         scores = score_images(job, images, "Predicting")
         return _write_table(job.classifier, images, scores, out) if job.world.is_main else {}
 
+    def _keep_unseen(self, job: Job[ImageClassifier]) -> tuple[dict[str, ImageSet], int]:
+        """Return the test sets without the images that were learned from, and their number."""
+        tests, is_own = self.test_sets, bool(self.split_name)
+        if job.assume_unseen:
+            return tests, 0
+        fresh = _leave_out(tests, job.classifier.origin.signatures)
+        copies = _count_images(tests) - _count_images(fresh)
+        if is_own and (not self.data.tests or copies <= _MOST_COPIES * _count_images(tests)):
+            fresh, copies = tests, 0
+        elif is_own:
+            notice(f"{copies:,} test images are also training images, so they are not scored.")
+        for origin in job.classifier.earlier:
+            fresh = _leave_out(fresh, origin.signatures)
+        left_out = _count_images(tests) - _count_images(fresh)
+        tell_of_inherited(left_out - copies)
+        return fresh, left_out
+
     def _draw_split(self, name: str, seed: int, validation: str | None) -> Self:
         split = split_images(name, self.data.train.labels, seed=seed, validation=validation)
         return replace(self, split=split, split_name=name)
@@ -263,12 +270,12 @@ def _write_table(
     return {"classes": [{"id": key, "name": names.get(key), "images": counts[key]} for key in ids]}
 
 
-def _leave_out(
-    tests: dict[str, ImageSet], known: NDArray[np.int64]
-) -> tuple[dict[str, ImageSet], int]:
-    """Return the sets without the images that have these signatures, and how many those are."""
-    fresh = {name: s.subset(~np.isin(sign_images(s), known)) for name, s in tests.items()}
-    return fresh, sum(len(tests[name]) - len(fresh[name]) for name in tests)
+def _leave_out(tests: dict[str, ImageSet], known: NDArray[np.int64]) -> dict[str, ImageSet]:
+    return {name: s.subset(~np.isin(sign_images(s), known)) for name, s in tests.items()}
+
+
+def _count_images(sets: dict[str, ImageSet]) -> int:
+    return sum(map(len, sets.values()))
 
 
 def _digest_masks(*masks: Mask) -> str:

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from capsule_zoo.contracts import Capsules
 from capsule_zoo.layers.routed import Recording, RoutedLayer, as_capsules
 from capsule_zoo.models.model import Model
+from capsule_zoo.models.summary import list_routed_layers
 from capsule_zoo.runs.classifier import Job
 from capsule_zoo.runs.saved import load
 from capsule_zoo.runs.tasks import find_task_class
@@ -28,7 +29,7 @@ Diagnostics = dict[str, float | None]
 def diagnose_run(run: Path, device: torch.device) -> Diagnostics:
     """Diagnose a saved run on a sample of its test set; nothing if it has no capsule layer."""
     classifier = load(run)
-    if not _routed_layers(classifier):
+    if not list_routed_layers(classifier):
         return {}
     task = find_task_class(classifier).reopen(classifier, {}).restore_split(run, classifier)
     samples = task.sample_test_side(Job(classifier.to(device), World(device)), MOST_SAMPLES)
@@ -43,7 +44,7 @@ def diagnose(network: Model, batches: Iterable[Tensor]) -> Diagnostics:
     The couplings are those of the last capsule layer, and the capsules that may be dead are the
     children of every layer.
     """
-    layers = _routed_layers(network)
+    layers = list_routed_layers(network)
     iterative: Any = [layer.routing for layer in layers if hasattr(layer.routing, "iterations")]
     peaks = dict.fromkeys(layers, torch.tensor(0.0))
     sums: Counter[str] = Counter()
@@ -90,7 +91,3 @@ def _sum_couplings(recording: Recording, samples: int) -> dict[str, Any]:
     shares = torch.where(totals > 0, clipped / totals, 1 / parents)
     entropy = torch.special.entr(shares).sum(dim=-1).mean(dim=1) / math.log(parents)
     return {"entropy": entropy.sum(), "shares": shares.sum(0), "squares": shares.square().sum(0)}
-
-
-def _routed_layers(module: nn.Module) -> list[RoutedLayer]:
-    return [layer for layer in module.modules() if isinstance(layer, RoutedLayer)]

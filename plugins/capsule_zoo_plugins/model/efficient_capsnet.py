@@ -1,7 +1,7 @@
 import math
 from pathlib import Path
 
-from capsule_zoo import CapsuleNetwork, DenseCapsules, InputShape, Parts, PrimaryCapsules
+from capsule_zoo import CapsuleNetwork, InputShape, Parts, PrimaryCapsules
 
 
 class EfficientCapsNet(CapsuleNetwork):
@@ -49,7 +49,8 @@ class EfficientCapsNet(CapsuleNetwork):
         primary_dim: int = 8,
         class_dim: int = 16,
     ) -> None:
-        frontend, (channels, height, width) = parts.build_frontend(input_shape)
+        frontend, features = parts.build_frontend(input_shape)
+        channels, height, width = features
         primary = PrimaryCapsules(
             channels,
             primary_types,
@@ -60,10 +61,8 @@ class EfficientCapsNet(CapsuleNetwork):
             # Depthwise with the paper's sizes, and as near to it as any others allow.
             groups=math.gcd(channels, primary_types * primary_dim),
         )
-        classes = DenseCapsules(
-            primary_types, primary_dim, num_classes, class_dim, **parts.layer_options
-        )
-        super().__init__(input_shape, num_classes, parts, frontend, primary, [classes])
+        routed = self.stack(parts, primary, features, (), (num_classes, class_dim))
+        super().__init__(input_shape, num_classes, parts, frontend, primary, routed)
 
     @classmethod
     def recipe(cls, samples: int, classes: int) -> dict[str, dict[str, object]]:

@@ -1,27 +1,19 @@
 """A 3D-CNN with capsules, for the pixels of a hyperspectral scene."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
-from capsule_zoo import CapsuleNetwork, InputShape, Parts, PrimaryCapsules
+from capsule_zoo import InputShape, Parts
+from capsule_zoo_plugins.model.original_capsnet import OriginalCapsNet
 
 
-class HybridCapsNet(CapsuleNetwork):
+class HybridCapsNet(OriginalCapsNet):
     """3D convolutions, a 2D convolution, primary capsules and routed class capsules.
 
     It is in the style of HCapsNet (Khodadadzadeh et al. 2021, doi:10.1109/JSTARS.2021.3126427),
     but its sizes and recipe are its own. On a scene it reads a small window of components at
     several scales, from the pixel's own spectrum to its field's, and each scale has its own primary
     capsules. A teacher labels the scene's other pixels for it.
-
-    Args:
-        primary_types: The kinds of primary capsule at each position.
-        primary_dim: Their length.
-        primary_kernel: The size of their convolution.
-        primary_stride: Its stride.
-        layers: Capsule layers to put before the class capsules, as for ``original-capsnet``.
-        class_dim: The length of a class capsule.
     """
 
     defaults = {"frontend": "conv3d", "routing": "dynamic", "decoder": "none", "loss": "margin"}
@@ -36,6 +28,7 @@ class HybridCapsNet(CapsuleNetwork):
     default_input_shape = (168, 3, 3)
     default_num_classes = 16
     for_scenes = True
+    follows_frontend_groups = True
     preprocessing = {
         "window": 3,
         "reduction": "mnf+pca",
@@ -52,25 +45,12 @@ class HybridCapsNet(CapsuleNetwork):
         parts: Parts,
         *,
         primary_types: int = 12,
-        primary_dim: int = 8,
         primary_kernel: int = 1,
         primary_stride: int = 1,
-        layers: tuple[Mapping[str, Any], ...] = (),
-        class_dim: int = 16,
+        **options: Any,
     ) -> None:
-        frontend, features = parts.build_frontend(input_shape)
-        groups = math.gcd(getattr(frontend, "groups", 1), primary_types)
-        primary = PrimaryCapsules(
-            features[0],
-            primary_types,
-            primary_dim,
-            primary_kernel,
-            primary_stride,
-            squash=parts.primary_squash,
-            groups=groups,
-        )
-        routed = self.stack(parts, primary, features, layers, (num_classes, class_dim))
-        super().__init__(input_shape, num_classes, parts, frontend, primary, routed)
+        options |= {"primary_kernel": primary_kernel, "primary_stride": primary_stride}
+        super().__init__(input_shape, num_classes, parts, primary_types=primary_types, **options)
 
     @classmethod
     def recipe(cls, samples: int, classes: int) -> Mapping[str, Mapping[str, Any]]:

@@ -2,13 +2,13 @@ import torch
 from torch import Tensor, nn
 
 from capsule_zoo import Frontend, InputShape, Parts, TooSmallError
-from capsule_zoo_plugins.model._dense_head import DenseHeadModel
+from capsule_zoo_plugins.model.baseline_cnn import BaselineCNN
 
 _BANDS_SPANNED = 13
 _PIXELS_SPANNED = 9
 
 
-class HybridSN(DenseHeadModel):
+class HybridSN(BaselineCNN):
     """Three 3D convolutions, one 2D convolution and three linear layers, with no capsules.
 
     The sizes, the input of 25x25 pixels by 30 whitened principal components, and the recipe are
@@ -19,6 +19,8 @@ class HybridSN(DenseHeadModel):
         dropout: The share of each hidden linear layer that is dropped in training.
     """
 
+    defaults = {"loss": "cross-entropy"}
+    drops_from_every_layer = True
     default_input_shape = (30, 25, 25)
     default_num_classes = 16
     for_scenes = True
@@ -27,14 +29,16 @@ class HybridSN(DenseHeadModel):
     def __init__(
         self, input_shape: InputShape, num_classes: int, parts: Parts, *, dropout: float = 0.4
     ) -> None:
-        frontend = _Convolutions(input_shape)
-        features, hidden = frontend.output_shape, (256, 128)
-        super().__init__(input_shape, num_classes, parts, frontend, features, hidden, [dropout] * 2)
+        super().__init__(input_shape, num_classes, parts, hidden=(256, 128), dropout=dropout)
         # As in the authors' Keras code. torch's default would shrink the signal at every layer.
         for layer in self.modules():
             if isinstance(layer, nn.Conv3d | nn.Conv2d | nn.Linear) and layer.bias is not None:
                 nn.init.xavier_uniform_(layer.weight)
                 nn.init.zeros_(layer.bias)
+
+    def build_frontend(self, parts: Parts) -> tuple[Frontend, InputShape]:
+        frontend = _Convolutions(self.input_shape)
+        return frontend, frontend.output_shape
 
     @classmethod
     def recipe(cls, samples: int, classes: int) -> dict[str, dict[str, object]]:

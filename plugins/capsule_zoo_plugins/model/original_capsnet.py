@@ -1,3 +1,4 @@
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,6 +23,7 @@ class OriginalCapsNet(CapsuleNetwork):
 
     defaults = {"frontend": "conv", "routing": "dynamic", "decoder": "mlp", "loss": "margin"}
     preprocessing = {"window": 19}
+    follows_frontend_groups = False
 
     def __init__(
         self,
@@ -37,6 +39,7 @@ class OriginalCapsNet(CapsuleNetwork):
         class_dim: int = 16,
     ) -> None:
         frontend, features = parts.build_frontend(input_shape)
+        groups = getattr(frontend, "groups", 1) if self.follows_frontend_groups else 1
         primary = PrimaryCapsules(
             features[0],
             primary_types,
@@ -44,6 +47,7 @@ class OriginalCapsNet(CapsuleNetwork):
             primary_kernel,
             primary_stride,
             squash=parts.primary_squash,
+            groups=math.gcd(groups, primary_types),
         )
         routed = self.stack(parts, primary, features, layers, (num_classes, class_dim))
         super().__init__(input_shape, num_classes, parts, frontend, primary, routed)
