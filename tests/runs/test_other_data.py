@@ -189,6 +189,9 @@ def test_a_resampled_copy_is_known_by_its_ground(tmp_path):
     fine = replace(own, cube=cube, labels=labels, transform=(5e5, 15, 0, 4e6, 0, -15))
     metrics = cz.evaluate(run, write_scene(tmp_path / "fine.h5", fine))
     assert metrics["left_out"]["trained_on"] == 4 * training_mask(run).sum()
+    # On the run's own grid, other values are another date, and are scored whole.
+    later = write_scene(tmp_path / "later.h5", replace(own, cube=make_scene(seed=1).cube))
+    assert cz.evaluate(run, later)["left_out"]["trained_on"] == 0
 
 
 def test_a_format_1_run_needs_its_cube_to_know_its_pixels(tmp_path, monkeypatch):
