@@ -1,10 +1,12 @@
 """Reading components' docstrings, from a class or from source that must not be imported."""
 
 import ast
+import functools
 import importlib.util
 import inspect
 import re
 import textwrap
+from collections.abc import Mapping
 from contextlib import suppress
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -23,7 +25,8 @@ def description(cls: type) -> str:
     return _ARGS.sub("", inspect.cleandoc(cls.__doc__ or "")).strip()
 
 
-def argument_help(cls: type) -> dict[str, str]:
+@functools.lru_cache
+def argument_help(cls: type) -> Mapping[str, str]:
     """Return the entries of the ``Args:`` sections of a class, its constructor and its bases."""
     found: dict[str, str] = {}
     for owner in reversed(cls.__mro__):
