@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+SOURCES := capsule_zoo cli datasets plugins
 BUILT_FROM := pyproject.toml $(wildcard capsule_zoo/*/csrc/* capsule_zoo/*/*/csrc/*)
 
 # Without cached bytecode, each process that the tests start would compile the source again.
@@ -22,16 +23,18 @@ test-all: $(VENV)/.installed-dev
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --num-workers auto
 	$(BIN)/lint-imports --no-logo
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # A failed build would leave the old kernels in use, and an egg-info here hides new entry points.
+# pip would compile the bytecode on one core. compileall fails on files meant for other Pythons.
 define install
 	rm -f capsule_zoo/*/_native*.so capsule_zoo/*/*/_native*.so
-	$(BIN)/python -m pip install --editable "$(1)"
+	$(BIN)/python -m pip install --no-compile --editable "$(1)"
+	$(BIN)/python -m compileall -qq -j 0 -x /tests/ $(VENV)/lib $(SOURCES) || true
 	rm -rf capsule_zoo.egg-info
 	touch $(VENV)/.installed $@
 endef

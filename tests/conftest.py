@@ -97,14 +97,16 @@ def public_data():
 @pytest.fixture(scope="session")
 def cli():
     """Run the command in this process; the result has exit_code, stdout and stderr."""
-    from typer.testing import CliRunner
+    from typer import testing
 
     from capsule_zoo_cli.main import app
 
     def run(*arguments):
-        return CliRunner().invoke(app, [str(a) for a in arguments], catch_exceptions=False)
+        return testing.CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
-    return run
+    with pytest.MonkeyPatch.context() as patch:  # Typer would build every command for each call.
+        patch.setattr(testing, "_get_command", functools.cache(testing._get_command))
+        yield run
 
 
 @pytest.fixture(scope="session")

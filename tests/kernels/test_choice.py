@@ -1,7 +1,5 @@
 """Which backend runs, and what is refused."""
 
-import subprocess
-import sys
 from unittest import mock
 
 import pytest
@@ -30,10 +28,8 @@ cz.DenseCapsules(5, 4, 3, 7, backend="native")(torch.rand(1, 5, 4))
 """
 
 
-def test_without_a_compiler_auto_uses_torch_and_says_so_once():
-    done = subprocess.run(
-        [sys.executable, "-c", WITHOUT_A_COMPILER], capture_output=True, text=True
-    )
+def test_without_a_compiler_auto_uses_torch_and_says_so_once(warm_python):
+    done = warm_python("-c", WITHOUT_A_COMPILER)
     assert done.stdout == "(4, 10)\n" * 2
     assert done.stderr.count("runs on the much slower torch backend") == 1
     assert "The native backend cannot run: the C kernel is not built" in done.stderr

@@ -26,7 +26,12 @@ def routed(layer, inputs):
 
 
 # Inputs at which the large models are cheap. Their layers are the same at any size.
-_SMALL_INPUTS = {"baseline-cnn": (1, 4, 5), "hybridsn": (14, 10, 11), "matrix-capsnet": (1, 17, 21)}
+_SMALL_INPUTS = {
+    "baseline-cnn": (1, 4, 5),
+    "original-capsnet": (1, 19, 21),
+    "hybridsn": (14, 10, 11),
+    "matrix-capsnet": (1, 17, 21),
+}
 
 
 def small_model(name):

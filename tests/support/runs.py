@@ -26,11 +26,12 @@ def _save_blank_figure(path, *_, **__):
     save_figure(Figure((0.1, 0.1)), path)
 
 
-# These took half of each run on a tiny scene. They are in force unless a test has ``full_runs``.
+# These halve the time of a run on a tiny scene. They hold unless a test takes ``full_runs``.
 LIGHT = {
     "capsule_zoo.evaluation.baselines.TREES": 3,
     "capsule_zoo.scenes.features.committee.MOST_PIXELS": 300,
     "capsule_zoo.maps.figure.save_map_figure": _save_blank_figure,
+    "os.fsync": lambda handle: None,
 }
 FULL = {name: pkgutil.resolve_name(name) for name in LIGHT}
 
