@@ -19,7 +19,7 @@ BLOCK = re.compile(r"(?:Replace `([^`]+)` with:\s+)?```(sh|python)\n(.*?)```", r
 
 
 @pytest.fixture
-def follow(cli, tmp_path, monkeypatch, own_registry):
+def follow(cli, tmp_path, monkeypatch, own_site, full_runs):
     """Do what a page says, in an empty folder, and return what its commands printed."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
