@@ -1,5 +1,6 @@
 """Coordinate systems, and going between map coordinates and pixels."""
 
+import functools
 import itertools
 import math
 import re
@@ -42,6 +43,7 @@ def crs_from_epsg(code: int) -> str:
     return f"EPSG:{code}"
 
 
+@functools.lru_cache  # GDAL searches its whole database for a system that names no code.
 def epsg_code(crs: str) -> int | None:
     """Return the EPSG code of a coordinate system, if it has one."""
     with suppress(InputError):
