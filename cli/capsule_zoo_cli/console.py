@@ -83,12 +83,12 @@ def call_with_progress(function: Callable[..., Result], arguments: Mapping[str, 
 
     def show(stage: str, done: int, total: int | None, note: str = "") -> None:
         nonlocal spoke
+        text = f"left  {note}" if total else note
         if [task.description for task in display.tasks] != [stage]:
             for finished in display.task_ids:
                 display.remove_task(finished)
-            display.add_task(stage, total=total, completed=done, note="")
+            display.add_task(stage, total=total, completed=done, note=text)
         (task,) = display.tasks
-        text = f"left  {note}" if total else note
         display.update(task.id, completed=done, total=total, note=text)
         if is_log and time.monotonic() - spoke >= _SECONDS_PER_LINE and task.time_remaining:
             minutes, seconds = divmod(round(task.time_remaining), 60)
