@@ -141,8 +141,8 @@ def as_capsules(inputs: Tensor | Capsules) -> Capsules:
         inputs, grid = inputs.flatten(1, 3), (inputs.shape[2], inputs.shape[3])
     if torch.compiler.is_compiling():  # the compiler drops unread lengths itself
         return Capsules(inputs, length(inputs).to(inputs.dtype), grid=grid)
-    bare = _BarePoses(inputs, inputs, grid=grid)
-    del bare.activation
+    bare = object.__new__(_BarePoses)
+    bare.pose, bare.grid = inputs, grid
     return bare
 
 

@@ -41,6 +41,8 @@ LEAST_PROBABILITY = 1e-3
 # The committee's weights were fitted to the same few labels as its temperature, and so flatter it.
 # Its members' even vote has this share in the pool, and the network's scores add to the logits.
 EVEN_SHARE, NETWORK_FORCE = 0.3, 0.5
+# The pool's logits shrink by this power of e for each unit of novelty above the usual.
+CAUTION, USUAL_NOVELTY = 0.6, 0.5
 HIDDEN, PASSES, BATCH, RATE = 64, 12, 256, 0.02
 SCORE_WEIGHT = 4.0
 
@@ -112,23 +114,26 @@ def _fit_to_verdict(
     gauge.adopt(whitening=whitening, references=embedded[asked:].clone(), limit=limit)
 
     temper = fit_temperature(held, held_distances)
-    pooled = _pool(temper(held.probabilities, held_distances), held.even).softmax(dim=-1)
+    tempered = temper(held.probabilities, held_distances)
+    pooled = _pool(tempered, held.even, torch.zeros(()), held_distances / limit)
     confidence, answers = pooled.max(dim=-1)
     gauge.adopt(held_out=torch.stack([confidence, answers == held.labels], dim=-1).flatten(0, 1))
 
     targets = torch.zeros_like(scores)
-    logits = _pool(temper(verdict.probabilities, distances[:asked]), even)
-    logits += NETWORK_FORCE * scores[:asked, verdict.classes]
-    targets[:asked, verdict.classes] = logits.softmax(dim=1)
+    tempered = temper(verdict.probabilities, distances[:asked])
+    fair_scores = scores[:asked, verdict.classes]  # Those of training pixels are not.
+    targets[:asked, verdict.classes] = _pool(tempered, even, fair_scores, distances[:asked] / limit)
     targets[asked:, verdict.classes] = pooled[SCATTERED]
     _fit_head(gauge, join_inputs(views, scores, distances / limit), scores, targets, generator)
     return gauge
 
 
-def _pool(tempered: Tensor, even: Tensor) -> Tensor:
-    """Return the logits of the two votes' weighted geometric mean."""
+def _pool(tempered: Tensor, even: Tensor, scores: Tensor, novelties: Tensor) -> Tensor:
+    """Return one set of probabilities from the committee's two votes and the network's scores."""
     first, second = ((each + LEAST_PROBABILITY).log() for each in (tempered, even))
-    return first.lerp(second, EVEN_SHARE)
+    logits = first.lerp(second, EVEN_SHARE) + NETWORK_FORCE * scores
+    sharpness = (CAUTION * (USUAL_NOVELTY - novelties.clamp(0.1, 1.5))).exp()
+    return (sharpness[..., None] * logits).softmax(dim=-1)
 
 
 def _disturb(inputs: Tensor, generator: torch.Generator) -> Tensor:
