@@ -12,7 +12,8 @@ def pytest_configure(config):
     # Parallel workers already fill the cores, and idle threads would spin against each other.
     # NumPy's BLAS reads this only as it is imported, so the workers must start with it.
     if config.getoption("numprocesses", None):
-        os.environ["OMP_NUM_THREADS"] = "1"
+        for library in ("OMP", "MKL", "OPENBLAS"):
+            os.environ[f"{library}_NUM_THREADS"] = "1"
     # By default, the collector would go through all of torch's objects every few tests.
     gc.set_threshold(50_000)
 

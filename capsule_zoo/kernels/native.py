@@ -67,8 +67,7 @@ def threads() -> int:
 
 def instruction_set() -> str:
     """Return the instruction set in use: the best one, unless ``CAPSULE_ZOO_ISA`` names another."""
-    # os.environ raises twice for a name that it lacks, which costs 3% of a layer at a batch of one.
-    name = _extension.read_variable(ISA_VARIABLE) or INSTRUCTION_SETS[0]
+    name = os.environ.get(ISA_VARIABLE) or INSTRUCTION_SETS[0]
     if name not in INSTRUCTION_SETS:
         raise InputError(
             f"{ISA_VARIABLE}={name} is not an instruction set of this processor. "

@@ -25,6 +25,8 @@ def take_terms(routed: Routed, parents: Capsules) -> Capsules:
                 f"its first axis. This one is {found}."
             )
         wide = widened(values)
+        if not samples:
+            return wide.flatten()[:0]
         return wide.reshape(samples, -1).mean(dim=1) if wide.ndim else wide.expand(samples)
 
     loss = None if routed.loss is None else per_sample("loss", routed.loss)

@@ -9,10 +9,10 @@ import torch
 import capsule_zoo as cz
 from capsule_zoo.estimator.layouts import ImageLayout
 from capsule_zoo.evaluation.baselines import Baselines
-from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
+from capsule_zoo.scenes.features.preprocessing import PreprocessSettings
 from capsule_zoo.scenes.features.spectra import draw_sample
 from capsule_zoo_plugins.refiner.random_walker import EdgeMetric
-from support.scenes import make_scene
+from support.scenes import fit_preprocessor, make_scene
 
 CLEAN = make_scene(40, 48, noise=300)
 TRAIN = (np.random.default_rng(0).random((40, 48)) < 0.2) & (CLEAN.labels > 0)
@@ -37,7 +37,7 @@ def faulty(request):
 def features(scene):
     settings = PreprocessSettings(reduction="mnf", components=3, smoothing=(1, 2))
     stored = torch.from_numpy(scene.read().astype(np.float32)).permute(2, 0, 1)
-    return Preprocessor(20, settings).fit(scene, TRAIN)(stored[None])[0].norm(dim=0).numpy()
+    return fit_preprocessor(scene, TRAIN, settings)(stored[None])[0].norm(dim=0).numpy()
 
 
 def test_features_stay_as_they_were_and_the_wild_ones_are_bounded(faulty):

@@ -10,14 +10,14 @@ from capsule_zoo._base.errors import InputError
 from capsule_zoo.scenes.features import patches as patches_module
 from capsule_zoo.scenes.features.augment import AugmentSettings
 from capsule_zoo.scenes.features.patches import ScenePatches
-from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
-from support.scenes import make_scene
+from capsule_zoo.scenes.features.preprocessing import PreprocessSettings
+from support.scenes import fit_preprocessor, make_scene
 
 CLASS_IDS = (9, 1, 5, 2)
 SETTINGS = PreprocessSettings(window=5, components=4, smoothing=(1, 1), detail=2)
 SCENE = make_scene(rows=37, cols=41, bands=6)
 LABELLED = SCENE.labels > 0
-PREPROCESSOR = Preprocessor(6, SETTINGS).fit(SCENE, LABELLED)
+PREPROCESSOR = fit_preprocessor(SCENE, LABELLED, SETTINGS)
 
 
 def samples_of(mask=LABELLED, scene=SCENE, class_ids=CLASS_IDS, **augment):

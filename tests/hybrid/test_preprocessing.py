@@ -10,17 +10,17 @@ from sklearn.decomposition import PCA
 
 from capsule_zoo._base.errors import InputError
 from capsule_zoo.scenes.features import spectra
-from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
+from capsule_zoo.scenes.features.preprocessing import PreprocessSettings
 from capsule_zoo.scenes.features.smoothing import smooth
 from capsule_zoo.scenes.scene import Scene
-from support.scenes import make_scene
+from support.scenes import fit_preprocessor, make_scene
 
 SMOOTHING = {"reduction": "mnf", "components": 6, "smoothing": (1, 2), "detail": 2}
 
 
 def fitted(scene, train=None, **settings):
     train = np.ones(scene.shape[:2], bool) if train is None else train
-    return Preprocessor(scene.shape[2], PreprocessSettings(**settings)).fit(scene, train)
+    return fit_preprocessor(scene, train, PreprocessSettings(**settings))
 
 
 def features(preprocessor, scene):

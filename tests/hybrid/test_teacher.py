@@ -12,12 +12,12 @@ from capsule_zoo.scenes.features import teacher
 from capsule_zoo.scenes.features.augment import AugmentSettings
 from capsule_zoo.scenes.features.learners import Discriminant, KernelRidge, fit_discriminant
 from capsule_zoo.scenes.features.patches import ScenePatches
-from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
+from capsule_zoo.scenes.features.preprocessing import PreprocessSettings
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.splits.stratified import draw
 from capsule_zoo_plugins.model.hybrid_capsnet import HybridCapsNet
 from support.runs import train_quickly, weights
-from support.scenes import make_scene, write_scene
+from support.scenes import fit_preprocessor, make_scene, write_scene
 
 RNG = np.random.default_rng(0)
 LABELS = torch.arange(60) % 3
@@ -37,7 +37,7 @@ def teach(scene, per_class):
     train = draw(scene.labels.ravel(), np.full(len(classes), per_class), np.random.default_rng(2))
     train = train.reshape(scene.labels.shape)
     settings = PreprocessSettings(**HybridCapsNet.preprocessing)
-    preprocessor = Preprocessor(scene.shape[2], settings).fit(scene, train)
+    preprocessor = fit_preprocessor(scene, train, settings)
     others, augment = (
         teacher.choose_unlabelled(scene, train, 0),
         AugmentSettings(unlabelled=0.75, min_epoch=400),

@@ -33,6 +33,13 @@ def test_threads_get_the_answer_and_repeat_it(instruction_set, sizes):
             identical(results(tensors, "native"), actual)
 
 
+@pytest.mark.parametrize("in_dim", [4, 8, 16])
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_few_samples_at_each_pose_size(instruction_set, batch, in_dim):
+    tensors = problem(batch, 21, 3, 32, in_dim, passes=2)
+    assert_near(results(tensors, "native"), results(tensors))
+
+
 @pytest.mark.parametrize("passes", [1, 4, 6])
 @pytest.mark.parametrize("sizes", [WIDE, (149, 19, 5, 7, 4)])
 def test_kept_coefficients_give_the_gradients_of_recomputed_ones(

@@ -103,7 +103,7 @@ def test_built_in_routings_take_one_call_each_way(name, batch, calls):
 
 @pytest.mark.parametrize(
     "sizes",
-    [(37, 203, 7, 13, 9), (3, 411, 10, 16, 8), (1, 823, 10, 16, 8), (1601, 19, 5, 7, 4)],
+    [(37, 203, 7, 13, 9), (3, 411, 10, 16, 8), (1, 3283, 10, 16, 8), (1601, 19, 5, 7, 4)],
 )
 def test_slabs_and_threads_get_the_answer_and_repeat_it(instruction_set, sizes, monkeypatch):
     monkeypatch.setattr(whole, "MAX_WORKSPACE", 160_000)

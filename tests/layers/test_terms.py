@@ -16,7 +16,7 @@ class Energy(cz.Routing):
 
     def forward(self, votes, inputs, compete):
         energy = votes.square()
-        loss = {"rows": energy, "scalar": energy.mean(), "number": 1.0, "wrong": energy[0]}
+        loss = {"rows": energy, "scalar": energy.mean(), "number": 1.0, "wrong": energy.sum(0)}
         pose = self.squash(votes.sum(dim=1))
         return cz.Routed.from_pose(pose, loss=loss[self.form], figures={"energy": energy})
 
@@ -31,6 +31,12 @@ def build_stack(form="rows"):
 
 
 POSES = torch.randn(7, 2, 4, 5, 4, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize("form", ["rows", "scalar"])
+def test_an_empty_batch_has_empty_terms(form):
+    out = build_stack(form)(POSES[:0])
+    assert out.loss.shape == out.figures["energy_2"].shape == (0,)
 
 
 @pytest.mark.parametrize("form", ["rows", "scalar"])

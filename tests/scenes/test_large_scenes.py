@@ -13,10 +13,10 @@ from capsule_zoo.scenes import Scene, inference, windows
 from capsule_zoo.scenes.features import spectra
 from capsule_zoo.scenes.features.augment import AugmentSettings
 from capsule_zoo.scenes.features.patches import ScenePatches
-from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
+from capsule_zoo.scenes.features.preprocessing import PreprocessSettings
 from capsule_zoo.training.world import World
 from support.inference import WatchedCube
-from support.scenes import make_scene
+from support.scenes import fit_preprocessor, make_scene
 
 
 def test_training_reads_a_sample_and_the_training_windows():
@@ -26,7 +26,7 @@ def test_training_reads_a_sample_and_the_training_windows():
     labels[tuple(np.random.default_rng(0).integers(2000, size=(2, 60)))] = [1, 2] * 30
     scene, settings = Scene(cube, labels), PreprocessSettings(window=5, smoothing=(1, 2))
 
-    preprocessor = Preprocessor(8, settings).fit(scene, labels > 0)
+    preprocessor = fit_preprocessor(scene, labels > 0, settings)
     assert sum(cube.pixels_read()) < 1.1 * spectra.SAMPLE_PIXELS
     cube.reads.clear()
     patches = ScenePatches(scene, preprocessor, labels > 0, [1, 2], AugmentSettings())

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 import capsule_zoo as cz
 from capsule_zoo.runs.classifier import SceneClassifier
 from capsule_zoo.scenes import inference
-from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
+from capsule_zoo.scenes.features.preprocessing import PreprocessSettings
 from support.inference import patch_by_patch
-from support.scenes import make_scene
+from support.scenes import fit_preprocessor, make_scene
 
 SMOOTHED = {"window": 5, "reduction": "mnf", "components": 6, "smoothing": (1, 2), "detail": 2}
 SMALL = {"frontend": {"name": "conv3d", "channels": 8}, "primary_types": 3}
@@ -28,7 +28,7 @@ def _small_tiles(monkeypatch):
 def classifier_for(scene, name="hybrid-capsnet", options=SMALL, **preprocess):
     """An untrained model, its weights enlarged so that its scores follow its input."""
     preprocess = PreprocessSettings(**SMOOTHED | preprocess)
-    preprocessor = Preprocessor(scene.shape[2], preprocess).fit(scene, scene.labels > 0)
+    preprocessor = fit_preprocessor(scene, scene.labels > 0, preprocess)
     shape = (preprocessor.features, preprocess.window, preprocess.window)
     network = cz.create_model(name, input_shape=shape, num_classes=3, **options)
     with torch.no_grad():

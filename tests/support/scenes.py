@@ -3,6 +3,8 @@
 import h5py
 import numpy as np
 
+from capsule_zoo.scenes.features.preprocessing import Preprocessor
+from capsule_zoo.scenes.features.spectra import draw_sample
 from capsule_zoo.scenes.scene import Scene
 from capsule_zoo.scenes.splits.pixels import divide_scenes
 from capsule_zoo.scenes.splits.sheets import Sheet
@@ -58,3 +60,8 @@ def write_scene(path, scene=None):
             if getattr(scene, name) is not None:
                 cube.attrs[name] = getattr(scene, name)
     return path
+
+
+def fit_preprocessor(scene, train, settings):
+    sample = draw_sample(scene, train, settings.inductive, 0)
+    return Preprocessor(scene.shape[2], settings).fit(scene, sample)

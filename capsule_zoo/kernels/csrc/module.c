@@ -230,11 +230,6 @@ static PyObject *py_supports(PyObject *module, PyObject *args) {
     return PyArg_ParseTuple(args, "s", &name) ? PyBool_FromLong(find_kernels(name) != NULL) : NULL;
 }
 
-static PyObject *py_read_variable(PyObject *module, PyObject *args) {
-    const char *name;
-    return PyArg_ParseTuple(args, "s", &name) ? Py_BuildValue("z", getenv(name)) : NULL;
-}
-
 static PyObject *py_keeps(PyObject *module, PyObject *args) {
     Team team;
     Problem p = {0};
@@ -248,7 +243,6 @@ static PyObject *py_keeps(PyObject *module, PyObject *args) {
 static PyMethodDef methods[] = {
     METHOD(sum_votes), METHOD(gradients), METHOD(route), METHOD(squash),
     {"keeps", py_keeps, METH_VARARGS, "Return keeps_votes and coefficients_size of sweep.h."},
-    {"read_variable", py_read_variable, METH_VARARGS, "Return an environment variable, or None."},
     {"supports", py_supports, METH_VARARGS, "Say whether this processor has an instruction set."},
     {NULL, NULL, 0, NULL},
 };

@@ -128,7 +128,7 @@ class SceneTask(Task[SceneRecipe, SceneClassifier]):
     def fit_features(self, recipe: SceneRecipe) -> Preprocessor:
         preprocessor = Preprocessor(self.data.shape[2], recipe.preprocess)
         sample = self._draw_sample(recipe.preprocess.inductive, recipe.train.seed)
-        return preprocessor.fit_sample(self.data, sample)
+        return preprocessor.fit(self.data, sample)
 
     def build_classifier(
         self, preprocessor: Preprocessor, blueprint: Blueprint, config: dict[str, Any]

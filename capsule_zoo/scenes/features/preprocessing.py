@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from capsule_zoo._base.errors import InputError, choices
@@ -145,13 +144,8 @@ class Preprocessor(nn.Module):
         self.register_buffer("noise", torch.ones(self.components), persistent=False)
         self.register_buffer("loadings", torch.eye(self.components, bands), persistent=False)
 
-    def fit(self, scene: Scene, train_mask: NDArray[np.bool_], seed: int = 0) -> "Preprocessor":
-        """Fit to a sample of ``scene``. Bad and constant bands, gaps and wild pixels stay out."""
-        sample = spectra.draw_sample(scene, train_mask, self.settings.inductive, seed)
-        return self.fit_sample(scene, sample)
-
-    def fit_sample(self, scene: Scene, sample: spectra.Sample) -> "Preprocessor":
-        """Fit to spectra that have the bands of ``scene``."""
+    def fit(self, scene: Scene, sample: spectra.Sample) -> "Preprocessor":
+        """Fit to spectra that have the bands of ``scene``. Bad and constant bands stay out."""
         settings = self.settings
         used = scene.usable_bands & (sample.spectra != sample.spectra[0]).any(axis=0)
         if not used.any():
