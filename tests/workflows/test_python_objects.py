@@ -156,6 +156,13 @@ def test_copies_of_training_images_in_the_test_set_are_not_scored(no_report):
     assert train(test=one_copy, **TINY_CNN).metrics["test"]["samples"] == 121
 
 
+def test_copies_on_both_sides_of_a_random_split_are_not_scored(no_report):
+    run = train((np.concatenate([IMAGES, IMAGES]), np.tile(LABELS, 2)), **TINY_CNN)
+    with np.load(run.folder / "split.npz") as split:
+        unseen = split["test"].reshape(2, -1).all(axis=0)
+        assert run.metrics["test"]["samples"] == 2 * unseen.sum() < split["test"].sum()
+
+
 def test_a_module_in_place_of_a_run_is_refused():
     with pytest.raises(cz.InputError, match="Write it with capsule_zoo.save"):
         cz.evaluate(build_capsules(), TEST)

@@ -232,7 +232,7 @@ class ImageTask(Task[ImageRecipe, ImageClassifier], ReopenedTask[ImageClassifier
             return tests, 0
         fresh = _leave_out(tests, job.classifier.origin.signatures)
         copies = _count_images(tests) - _count_images(fresh)
-        if is_own and (not self.data.tests or copies <= _MOST_COPIES * _count_images(tests)):
+        if is_own and copies <= _MOST_COPIES * _count_images(tests):
             fresh, copies = tests, 0
         elif is_own:
             notice(f"{copies:,} test images are also training images, so they are not scored.")
