@@ -41,7 +41,7 @@ class OneCall(torch.autograd.Function):
         is_plain = is_ordinary(*given) and all(map(torch._C._has_storage, given))
         if is_plain and not torch.is_grad_enabled():
             return None, *ctx.kernel.backward((d_poses, d_lengths), kept, *inputs)
-        _, pull_back = torch.func.vjp(lambda *x: ctx.kernel.plain(*x)[: len(given)], *inputs)
+        pull_back = torch.func.vjp(lambda *x: ctx.kernel.plain(*x)[: len(given)], *inputs)[1]
         return None, *pull_back(given)
 
 

@@ -9,7 +9,7 @@ import capsule_zoo as cz
 from capsule_zoo.runs import joined_patches
 from capsule_zoo.scenes.features.augment import AugmentSettings
 from capsule_zoo.scenes.features.patches import ScenePatches
-from capsule_zoo.scenes.features.preprocessing import Preprocessor, PreprocessSettings
+from capsule_zoo.scenes.features.preprocessing import PreprocessSettings
 from capsule_zoo.scenes.labels.classes import LabelMap
 from capsule_zoo.scenes.labels.joining import number_alike
 from capsule_zoo.scenes.splits.pixels import divide_scenes
@@ -27,7 +27,7 @@ from support.flights import (
     write_points,
     write_raster,
 )
-from support.scenes import make_scene
+from support.scenes import fit_preprocessor, make_scene
 
 # UTM zone 16 with another false easting, so that the true overlap is known exactly.
 OTHER_CRS = "+proj=tmerc +lon_0=-87 +k=0.9996 +x_0=100000 +datum=WGS84"
@@ -239,8 +239,8 @@ def test_copied_ground_is_found_without_a_map(tmp_path):
 def test_joined_patches_are_each_scenes_own(monkeypatch, in_memory):
     monkeypatch.setattr(joined_patches, "IN_MEMORY_BYTES", in_memory)
     scenes = [make_scene(9, 12, seed=1), make_scene(14, 8, seed=2)]
-    features = Preprocessor(20, PreprocessSettings(window=5, smoothing=(1, 2), components=3))
-    features.fit(scenes[0], scenes[0].labels > 0)
+    settings = PreprocessSettings(window=5, smoothing=(1, 2), components=3)
+    features = fit_preprocessor(scenes[0], scenes[0].labels > 0, settings)
     parts = [
         ScenePatches(s, features, s.labels > 0, (1, 2, 5, 9), AugmentSettings(), s.labels == 0)
         for s in scenes
