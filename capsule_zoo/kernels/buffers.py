@@ -24,17 +24,20 @@ _NO_FLOATS = torch.empty(0, dtype=torch.float32, device="cpu")
 # when the garbage collector runs. Whoever pops a key owns its block.
 _idle: dict[tuple[int, int], mmap.mmap] = {}
 _serial = itertools.count()
+# Each block in use, by the id of the reference that watches it. Small batches would feel the
+# cost of weakref.finalize.
+_lent: dict[int, tuple[weakref.ref[memoryview], mmap.mmap]] = {}
 
 
 def floats(count: int) -> Tensor:
     """Return an uninitialised float32 vector, whose memory is reused once nothing refers to it."""
     if 4 * count < MIN_BYTES:
         return _NO_FLOATS.new_empty(count)
-    size = math.ceil(4 * count / _HUGE_PAGE) * _HUGE_PAGE
-    block = _take(size)
+    block = _take(math.ceil(4 * count / _HUGE_PAGE) * _HUGE_PAGE)
     # The storage holds this view, and so outlives every tensor and array that shares the memory.
     view = memoryview(block)
-    weakref.finalize(view, _keep, block, size).atexit = False
+    watcher = weakref.ref(view, _keep)
+    _lent[id(watcher)] = watcher, block
     return torch.frombuffer(view, dtype=torch.float32, count=count)
 
 
@@ -64,8 +67,9 @@ def _take(size: int) -> mmap.mmap:
     return block
 
 
-def _keep(block: mmap.mmap, size: int) -> None:
-    if size > MAX_IDLE_BYTES:
+def _keep(watcher: weakref.ref[memoryview]) -> None:
+    _, block = _lent.pop(id(watcher))
+    if (size := len(block)) > MAX_IDLE_BYTES:
         return
     _idle[size, next(_serial)] = block
     total = 0

@@ -1,5 +1,6 @@
 """A whole routing, or a squash with its lengths, as one call of the C kernels each way."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -25,15 +26,16 @@ class OneCall(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, kernel: Any, *inputs: Tensor) -> Squashed:
-        poses, lengths, kept = kernel.forward(*inputs)
-        ctx.kernel, ctx.shape = kernel, poses.shape
-        ctx.save_for_backward(kept, *inputs)
+        poses, lengths, *kept = kernel.forward(*inputs)
+        ctx.kernel, ctx.shape, ctx.count = kernel, poses.shape, len(inputs)
+        ctx.save_for_backward(*inputs, *kept)
         ctx.set_materialize_grads(False)
         return poses, lengths
 
     @staticmethod
     def backward(ctx: Any, d_poses: Any, d_lengths: Any) -> tuple[Tensor | None, ...]:
-        kept, *inputs = ctx.saved_tensors
+        saved = ctx.saved_tensors
+        inputs, kept = saved[: ctx.count], saved[ctx.count :]
         if d_poses is None:
             d_poses = inputs[0].new_zeros(ctx.shape)
         given = (d_poses,) if d_lengths is None else (d_poses, d_lengths)
@@ -75,38 +77,49 @@ class Passes(NamedTuple):
         if squash is None or (guide is None) != (self.guide is None):
             return None
         poses, weight, _, windows, _ = votes.as_products()
-        inputs = [poses, weight]
-        if self.bias is not None:
-            if self.bias.shape != weight.shape[1:3] or self.bias.dtype is not torch.float32:
-                return None
-            inputs.append(self.bias)
+        bias = self.bias
+        if bias is not None and (bias.shape, bias.dtype) != (weight.shape[1:3], torch.float32):
+            return None
+        inputs = (poses, weight) if bias is None else (poses, weight, bias)
         if not (is_ordinary(*inputs) and poses.numel() and weight.numel()):
             return None
         passes = Passes(squash, self.number, self.normaliser, None, guide)
-        kernel = RoutingKernel(passes, poses, weight, windows)
+        is_cast = torch.is_autocast_enabled("cpu")
+        rounds_votes = is_cast and torch.get_autocast_dtype("cpu") is torch.bfloat16
+        prepare = _prepare_dense if windows is None else RoutingKernel
+        where = native.instruction_set()
+        kernel = prepare(passes, poses.shape, weight.shape, windows, where, rounds_votes)
         return OneCall.apply(kernel, *map(native.as_floats, inputs))
 
 
 class RoutingKernel:
-    """Passes whose squash and guide are curves. The backward pass needs only the total of each."""
+    """Passes whose squash and guide are curves. It holds nothing of any one call.
 
-    def __init__(self, passes: Passes, poses: Tensor, weight: Tensor, cells: Tensor | None) -> None:
-        self._passes, self._instruction_set = passes, native.instruction_set()
-        self._kept_votes = None
-        self._cells, self._windows = cells, (1, 1, 1, 0)
+    The backward pass needs only the total of each pass and, of a very small batch, the votes.
+    """
+
+    def __init__(
+        self,
+        passes: Passes,
+        poses_shape: torch.Size,
+        weight_shape: torch.Size,
+        cells: Tensor | None,
+        instruction_set: str,
+        rounds_votes: bool,
+    ) -> None:
+        self._passes, self._instruction_set = passes, instruction_set
+        self._cells, windows = cells, (1, 1, 1, 0)
         if cells is not None:
             self._cells = cells = cells.to("cpu", torch.int64).contiguous()
             positions, taps = cells.shape
-            grid = poses.shape[1] * taps // weight.shape[0]
-            self._windows = positions, taps, grid, cells.data_ptr()
-        self._sizes = (poses.shape[0] * self._windows[0], *weight.shape)
-        if cells is None and native.find_kept(self._instruction_set, self._sizes)[0]:
-            self._kept_votes = weight.new_empty(self._sizes[:4], dtype=torch.float32)
+            windows = positions, taps, poses_shape[1] * taps // weight_shape[0], cells.data_ptr()
+        self._sizes = (poses_shape[0] * windows[0], *weight_shape)
+        self._normaliser = NORMALISERS.index(passes.normaliser)
+        self._keeps_votes = cells is None and native.find_kept(instruction_set, self._sizes)[0]
         curves = _encode(passes.squash), _encode(passes.guide or passes.squash)
-        first = first_coupling(passes.normaliser, weight.shape[1])
-        self._routing = passes.number, first, *curves, passes.guide is not None, MAX_WORKSPACE
-        is_cast = torch.is_autocast_enabled("cpu")
-        self._rounds_votes = is_cast and torch.get_autocast_dtype("cpu") is torch.bfloat16
+        first = first_coupling(passes.normaliser, weight_shape[1])
+        routing = passes.number, first, *curves, passes.guide is not None, MAX_WORKSPACE
+        self._routing = routing, windows, rounds_votes, buffers.floats
 
     def plain(self, poses: Tensor, weight: Tensor, bias: Tensor | None = None) -> Squashed:
         unfolded = Votes(poses, weight, None, self._cells).unfold(poses)
@@ -114,25 +127,28 @@ class RoutingKernel:
         return self._passes._replace(bias=bias).run(sweep, sweep)
 
     def forward(self, poses: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-        batch, _, parents, out_dim, _ = self._sizes
+        batch, children, parents, out_dim, _ = self._sizes
+        votes = poses.new_empty((batch, children, parents, out_dim)) if self._keeps_votes else None
         totals = poses.new_empty((self._passes.number, batch, parents, out_dim))
         results = poses.new_empty((batch, parents, out_dim)), poses.new_empty((batch, parents))
-        self._run(False, poses, weight, totals, bias, *results)
-        return *results, totals
+        self._run(False, votes, poses, weight, *self._routing, totals, bias, *results)
+        return *results, votes, totals
 
     def backward(
-        self, upstream: Squashed, totals: Tensor, poses: Tensor, weight: Tensor, bias: Any = None
+        self, upstream: Squashed, kept: Any, poses: Tensor, weight: Tensor, bias: Any = None
     ) -> tuple[Tensor, ...]:
+        votes, totals = kept
         found = buffers.empty(poses.shape), buffers.empty(weight.shape)
         d_bias = None if bias is None else bias.new_empty(bias.shape)
-        self._run(True, poses, weight, totals, d_bias, *upstream, *found)
+        self._run(True, votes, poses, weight, *self._routing, totals, d_bias, *upstream, *found)
         return found if d_bias is None else (*found, d_bias)
 
-    def _run(self, has_run: bool, poses: Tensor, weight: Tensor, *arrays: Tensor | None) -> None:
+    def _run(self, has_run: bool, *arguments: object) -> None:
         team = self._instruction_set, native.threads(), native.thread_pool
-        problem = self._sizes, NORMALISERS.index(self._passes.normaliser), has_run, self._kept_votes
-        routing = self._routing, self._windows, self._rounds_votes, buffers.floats
-        native.call("route", team, *problem, poses, weight, *routing, *arrays)
+        native.call("route", team, self._sizes, self._normaliser, has_run, *arguments)
+
+
+_prepare_dense = functools.lru_cache(256)(RoutingKernel)
 
 
 class SquashKernel:
@@ -145,12 +161,12 @@ class SquashKernel:
         poses = self._squash(inputs)
         return poses, length(poses)
 
-    def forward(self, inputs: Tensor) -> Any:
+    def forward(self, inputs: Tensor) -> Squashed:
         results = buffers.empty(inputs.shape), buffers.empty(inputs.shape[:-1])
         native.call("squash", native.team(), self._curve, inputs.shape[-1], inputs, *results, None)
-        return *results, None
+        return results
 
-    def backward(self, upstream: Squashed, _: None, inputs: Tensor) -> tuple[Tensor]:
+    def backward(self, upstream: Squashed, _: tuple[()], inputs: Tensor) -> tuple[Tensor]:
         found = buffers.empty(inputs.shape)
         native.call(
             "squash", native.team(), self._curve, inputs.shape[-1], inputs, *upstream, found

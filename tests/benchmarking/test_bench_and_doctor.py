@@ -34,7 +34,12 @@ def wrong_sums(monkeypatch):
     right = native.NativeKernels.sum_votes
     monkeypatch.setattr(native.NativeKernels, "sum_votes", lambda *given: 1.1 * right(*given))
     whole = RoutingKernel.forward
-    monkeypatch.setattr(RoutingKernel, "forward", lambda *given: [1.1 * t for t in whole(*given)])
+
+    def wrong_whole(*given):
+        poses, *others = whole(*given)
+        return 1.1 * poses, *others
+
+    monkeypatch.setattr(RoutingKernel, "forward", wrong_whole)
 
 
 def test_bench_derives_its_figures_from_the_times(bench, monkeypatch):

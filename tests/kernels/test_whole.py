@@ -107,6 +107,7 @@ def test_built_in_routings_take_one_call_each_way(name, batch, calls):
 )
 def test_slabs_and_threads_get_the_answer_and_repeat_it(instruction_set, sizes, monkeypatch):
     monkeypatch.setattr(whole, "MAX_WORKSPACE", 160_000)
+    monkeypatch.setattr(whole, "_prepare_dense", whole.RoutingKernel)
     (fused, plain), tensors = routings(), inputs(*sizes)
     with threads(3):
         first, second = with_gradients(fused, tensors), with_gradients(fused, tensors)
@@ -183,6 +184,19 @@ def test_nan_stays_in_its_sample(instruction_set, batch):
     tensors = inputs(batch, 5, 3, 16, 8)
     tensors[0][1, 2, 3] = math.nan
     check(*routings(), tensors)
+
+
+@pytest.mark.parametrize("batch", [1, 20])
+def test_calls_of_one_shape_share_nothing(instruction_set, batch):
+    options = [{}, {}, {"passes": 2}, {"normaliser": "leaky"}, {"squash": Curve("rational", 0.5)}]
+
+    def chain(functions):
+        return lambda poses, *rest: [
+            result for n, route in enumerate(functions, 1) for result in route(n * poses, *rest)
+        ]
+
+    fused, plain = zip(*(routings(**each) for each in options), strict=True)
+    check(chain(fused), chain(plain), inputs(batch, 20, 3, 16, 8))
 
 
 def test_second_and_batched_derivatives():
