@@ -114,6 +114,13 @@ def test_two_objects_are_rebuilt_apart():
     torch.testing.assert_close(model(images, labels).reconstruction, apart)
 
 
+@pytest.mark.exhaustive
+def test_the_cnn_control_has_the_steps_to_fit_a_few_labels():
+    run = cz.train("indian-pines", model="baseline-cnn", split="per-class:10", out="run")
+    history = np.genfromtxt(run.folder / "history.csv", delimiter=",", names=True)
+    assert history["train_accuracy"][-1] > 0.95
+
+
 def test_a_cnn_under_a_margin_loss_can_score_two_classes_high():
     model = cz.create_model("baseline-cnn", frontend=SMALL_CONV, hidden=[], loss="margin")
     out = model(torch.rand(2, 1, 28, 28))

@@ -75,4 +75,6 @@ class BaselineCNN(Model):
         return {
             "train": {"epochs": 10, "batch_size": 128 if samples > 10_000 else 32},
             "image_augment": {"shift": 2},
+            # A few labels would give too few steps even to fit them, and so a weak control.
+            "scene_augment": {"min_epoch": 1024},
         }
