@@ -115,8 +115,8 @@ def test_two_objects_are_rebuilt_apart():
 
 
 @pytest.mark.exhaustive
-def test_the_cnn_control_has_the_steps_to_fit_a_few_labels():
-    run = cz.train("indian-pines", model="baseline-cnn", split="per-class:10", out="run")
+def test_the_cnn_control_has_the_steps_to_fit_a_few_labels(tmp_path):
+    run = cz.train("indian-pines", model="baseline-cnn", split="per-class:10", out=tmp_path / "run")
     history = np.genfromtxt(run.folder / "history.csv", delimiter=",", names=True)
     assert history["train_accuracy"][-1] > 0.95
 

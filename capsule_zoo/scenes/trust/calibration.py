@@ -2,7 +2,8 @@
 
 The network has seen every training label, so its own scores on them say nothing. The committee's
 held-out answers do: they set its temperature, as a function of novelty. Its probabilities for other
-pixels, pooled with two further opinions, are then what the gauge's head learns to give.
+pixels are then what the gauge's head learns to give. Where it taught the network, they are pooled
+with two further opinions. An untaught network has learnt its few labels by heart, and gets no say.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -84,26 +85,28 @@ def fit_gauge(
         trainers = UnreadPixels(read_views, patches.places[:known])
         asked = Pixels(views.flatten(1), patches.places[drawn])
         verdict = vote(members, trainers, patches.labels[:known].cpu(), asked, seed)
+        even = None
     else:
         verdict = replace(verdict, probabilities=verdict.probabilities[drawn - known])
-        asked = Pixels(patches.read_centres(drawn).cpu(), patches.places[drawn])
+        even = verdict.vote_evenly(Pixels(patches.read_centres(drawn).cpu(), patches.places[drawn]))
 
     own_views, own_scores = read(cut(verdict.held_out.indices))
     views, scores = torch.cat([views, own_views]), torch.cat([scores, own_scores])
-    return _fit_to_verdict(
-        verdict, verdict.vote_evenly(asked), views, scores, preprocessor, generator
-    )
+    return _fit_to_verdict(verdict, even, views, scores, preprocessor, generator)
 
 
 def _fit_to_verdict(
     verdict: Verdict,
-    even: Tensor,
+    even: Tensor | None,
     views: Tensor,
     scores: Tensor,
     preprocessor: Preprocessor,
     generator: torch.Generator,
 ) -> Gauge:
-    """``views`` and ``scores`` are those of the verdict's pixels, and then of the held-out ones."""
+    """``views`` and ``scores`` are those of the verdict's pixels, and then of the held-out ones.
+
+    Without ``even``, the members' even vote on the verdict's pixels, nothing is pooled.
+    """
     gauge, held, asked = Gauge(), verdict.held_out, len(verdict.probabilities)
     noise = F.pad(preprocessor.noise.cpu(), (0, preprocessor.texture), value=1)
     points, reach = views[asked:, 0], preprocessor.settings.span // 2
@@ -114,16 +117,17 @@ def _fit_to_verdict(
     gauge.adopt(whitening=whitening, references=embedded[asked:].clone(), limit=limit)
 
     temper = fit_temperature(held, held_distances)
-    tempered = temper(held.probabilities, held_distances)
-    pooled = _pool(tempered, held.even, torch.zeros(()), held_distances / limit)
-    confidence, answers = pooled.max(dim=-1)
+    for_held = temper(held.probabilities, held_distances)
+    for_asked = temper(verdict.probabilities, distances[:asked])
+    if even is not None:
+        fair_scores = scores[:asked, verdict.classes]  # Those of training pixels are not.
+        for_held = _pool(for_held, held.even, torch.zeros(()), held_distances / limit)
+        for_asked = _pool(for_asked, even, fair_scores, distances[:asked] / limit)
+    confidence, answers = for_held.max(dim=-1)
     gauge.adopt(held_out=torch.stack([confidence, answers == held.labels], dim=-1).flatten(0, 1))
 
     targets = torch.zeros_like(scores)
-    tempered = temper(verdict.probabilities, distances[:asked])
-    fair_scores = scores[:asked, verdict.classes]  # Those of training pixels are not.
-    targets[:asked, verdict.classes] = _pool(tempered, even, fair_scores, distances[:asked] / limit)
-    targets[asked:, verdict.classes] = pooled[SCATTERED]
+    targets[:, verdict.classes] = torch.cat([for_asked, for_held[SCATTERED]])
     _fit_head(gauge, join_inputs(views, scores, distances / limit), scores, targets, generator)
     return gauge
 
