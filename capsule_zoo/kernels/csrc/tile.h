@@ -37,7 +37,7 @@ INLINE void copy(tile *to, const tile *from) { PARTS(s) to->part[s] = from->part
 INLINE void clear(tile *to) { PARTS(s) to->part[s] = ZERO; }
 
 /* How many floats ahead the weights are fetched: enough for them to come from main memory. */
-enum { AHEAD = 1024 };
+enum { AHEAD = 384 };
 
 /* Fetch into L1 what is about to be used, and into L2 what comes later. Any address will do. */
 INLINE void fetch_soon(const void *from, ptrdiff_t floats) {

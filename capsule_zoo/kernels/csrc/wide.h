@@ -169,7 +169,7 @@ FUNCTION bool wide_sum_votes(const Problem *p, Range samples, Range children, fl
                 tile *dots = all_dots + (turn ^= 1) * Q * M;
                 if (p->coefficients) {
                     dots = (tile *)p->coefficients[0] + kept_at(p, first + i, b);
-                    fetch_later(dots + 4 * M, 2 * M * TILE);
+                    fetch_soon(dots + 2 * M, 2 * M * TILE);
                 }
                 vote(p, weight + i * rows * width, poses + i * width, operands + t * Q * rows,
                      dots, &waiting);

@@ -17,7 +17,7 @@ typedef struct {
     const float *weight;  /* (count, rows, in_dim) */
     float *d_weight;      /* the same */
     bool adds;            /* to d_weight, or else sets it */
-    ptrdiff_t next_group; /* the floats to its weights, if the next visit takes it, and else 0 */
+    ptrdiff_t next_group; /* the floats to its d_weight, if the next visit takes it, and else 0 */
     const tile *operands; /* (tiles, operands, rows) */
     const tile **dots;    /* for each pass, (tiles, GROUP) of (2, parents), `dot_step` apart */
     float *pairs;         /* the poses of two samples as (count * in_dim, 2), `pair_step` apart */
@@ -30,7 +30,7 @@ typedef struct {
  * The coefficients are `at` that place in `dots`, and the next that are needed `ahead` of it. */
 INLINE void d_vote_block(int size, const Visit *v, const tile *operand, ptrdiff_t Q, ptrdiff_t rows,
                          ptrdiff_t at, ptrdiff_t parents, ptrdiff_t ahead, int tiles,
-                             tile *d_votes) {
+                         tile *d_votes) {
     tile sum[ROWS];
     if (Q % 2) {
         const tile *plain = opaque(operand + (Q - 1) * rows);
@@ -41,7 +41,7 @@ INLINE void d_vote_block(int size, const Visit *v, const tile *operand, ptrdiff_
     _Pragma("GCC unroll 1") FOR(pass, Q / 2) UNROLL FOR(half, 2) {
         const tile *factor = opaque(operand + (2 * pass + half) * rows);
         const tile *dot = v->dots[pass] + at + (1 - half) * parents;
-        fetch_soon(dot + ahead, TILE), fetch_later(dot + tiles * GROUP * v->dot_step, TILE);
+        fetch_soon(dot + ahead, TILE);
         UNROLL FOR(r, size) add_product(sum + r, dot, factor + r);
     }
     UNROLL FOR(r, size) copy(d_votes + r * tiles, sum + r);
@@ -110,6 +110,9 @@ INLINE void visit_tiles(const Problem *p, const Visit *v, int tiles, ptrdiff_t K
         const ptrdiff_t at = (i * rows + first * D) * K;
         /* Next comes another child, or the first child's next parents. */
         const ptrdiff_t ahead = i + 1 < v->count ? v->dot_step : parents - i * v->dot_step;
+        /* Fetch a share of the next visit's coefficients, in the order in which they are stored. */
+        const ptrdiff_t later = GROUP * v->dot_step + 2 * (first * v->count + i * parents);
+        FOR(pass, Q / 2) fetch_later(v->dots[pass] + tiles * later, 2 * parents * tiles * TILE);
 
         IN_BLOCKS(ROWS, d, size, D, FOR(t, tiles) for (ptrdiff_t j = first; j < first + parents; j++)
             d_vote_block(size, v, v->operands + t * Q * rows + j * D + d, Q, rows,
@@ -120,11 +123,8 @@ INLINE void visit_tiles(const Problem *p, const Visit *v, int tiles, ptrdiff_t K
                          v->d_poses + i * K + k));
         for (ptrdiff_t k = 0; k < K; k += CHUNK) IN_BLOCKS(CHUNK_ROWS, row, size, some, {
             const ptrdiff_t width = K % CHUNK ? least(CHUNK, K - k) : CHUNK;
-            if (v->next_group) {
-                const ptrdiff_t later = v->next_group + at + row * K + k * size;
-                fetch_later(v->weight + later, size * width);
-                fetch_later(v->d_weight + later, size * width);
-            }
+            if (v->next_group)
+                fetch_later(v->d_weight + v->next_group + at + row * K + k * size, size * width);
             d_weight_block(size, v, v->d_votes + row * tiles, tiles, v->pairs + 2 * (i * K + k), K,
                            width, v->d_weight + at + row * K + k);
         });
